@@ -1,0 +1,159 @@
+"""The completion contract on the journal. Each operation is a ledger call and a wait for its commit."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import cattrs
+
+from ..codec import from_json, to_json
+from ..errors import Conflict, InvalidInput, NotFound
+from ..journal import JournalSource, Transaction
+from ..values import Limits, check_integer, check_name, clean_json, json_deep_equal
+from .ledger import DispatchLedger, prune_dispatches
+from .records import (
+    CompletionAbandonInput,
+    CompletionAppliedReceipt,
+    CompletionDispatchHandle,
+    CompletionDispatchSeed,
+    CompletionFinalizeInput,
+    CompletionIntent,
+    CompletionNotificationRequirement,
+    CompletionPublicationCommit,
+    CompletionPublicationInput,
+    CompletionTarget,
+    DispatchRef,
+)
+from .tables import owed
+
+T = TypeVar("T")
+
+_SESSION_ID_BYTES = 2400  # A session key is three escaped names, and must fit an index entry.
+
+
+class CompletionStore:
+    """The journal's provider. `on_progress` may add rows to a change that could make a notice due."""
+
+    def __init__(
+        self,
+        source: JournalSource,
+        limits: Limits,
+        on_progress: Callable[[Transaction, CompletionTarget], None] | None = None,
+    ) -> None:
+        self._source = source
+        self._limits = limits
+        self._on_progress = on_progress
+
+    def _clean(self, record: object, record_type: type[T]) -> T:
+        """Return a copy of a record whose every field has its declared type, and can be stored."""
+        what = f"the {record_type.__name__}"
+        if not isinstance(record, record_type):
+            raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
+        try:
+            value = clean_json(to_json(record), what, self._limits)
+            copy = from_json(value, record_type)
+        except (cattrs.BaseValidationError, AttributeError, TypeError) as error:
+            raise InvalidInput(f"{what} is malformed: {'; '.join(cattrs.transform_error(error))}") from None
+        for name, item in to_json(copy).items():
+            if not json_deep_equal(item, value[name]):
+                raise InvalidInput(f"{what} has a value of the wrong type in {name}")
+            if name.endswith("_at"):
+                check_integer(item, name)
+            elif name in ("dispatch_id", "reservation_id", "publication_id"):
+                check_name(item, name, self._limits)
+        return copy
+
+    async def _change(
+        self, ref: DispatchRef | CompletionAppliedReceipt, change: Callable[[Transaction, DispatchLedger], T]
+    ) -> T:
+        journal = await self._source()
+        ledger = await DispatchLedger.load(journal, ref.dispatch_id)
+        try:
+            if ledger is None:
+                raise NotFound(f"there is no dispatch {ref.dispatch_id!r}; begin it first")
+            if isinstance(ref, DispatchRef):
+                ledger.check_reservation(ref.reservation_id)
+            tx = journal.begin()
+            result = change(tx, ledger)
+            row = ledger.row
+            if self._on_progress and tx.changes and row.notification and row.closed_at is None:
+                self._on_progress(tx, ledger.seed.target)
+            journal.submit(tx)
+        except (Conflict, NotFound):
+            await journal.flush()
+            raise
+        await journal.flush()
+        return result
+
+    async def begin_dispatch(self, seed: CompletionDispatchSeed) -> CompletionDispatchHandle:
+        """Open a dispatch. The same seed gives the same handle, in any state."""
+        seed = self._clean(seed, CompletionDispatchSeed)
+        check_name(seed.target.session_id, "the target's session_id", Limits(name_bytes=_SESSION_ID_BYTES))
+        journal = await self._source()
+        if (ledger := await DispatchLedger.load(journal, seed.dispatch_id)) is None:
+            tx = journal.begin()
+            ledger = DispatchLedger.begin(tx, seed)
+            journal.submit(tx)
+        await journal.flush()
+        ledger.check_seed(seed)
+        return CompletionDispatchHandle(
+            dispatch_id=seed.dispatch_id,
+            reservation_id=seed.reservation_id,
+            delivery_group_id=seed.delivery_group_id,
+        )
+
+    async def require_notification(self, input: CompletionNotificationRequirement) -> None:
+        input = self._clean(input, CompletionNotificationRequirement)
+        await self._change(input, lambda tx, it: it.require_notification(tx, input.kind, input.required_at))
+
+    async def stage_publication(self, input: CompletionPublicationInput) -> None:
+        input = self._clean(input, CompletionPublicationInput)
+        check_name(input.resource.publication_id, "publication_id", self._limits)
+        if not input.resource.uri.startswith("agent://"):
+            raise InvalidInput(
+                f"a resource's uri must start with agent://, unlike {input.resource.uri!r:.60}"
+            )
+        await self._change(input, lambda tx, it: it.stage(tx, input.resource, input.staged_at))
+
+    async def commit_publication(self, input: CompletionPublicationCommit) -> None:
+        input = self._clean(input, CompletionPublicationCommit)
+        await self._change(input, lambda tx, it: it.commit(tx, input.publication_id, input.committed_at))
+
+    async def finalize_delivery(self, input: CompletionFinalizeInput) -> CompletionIntent:
+        """Freeze the intent, with the resources in the order given and their contents as stored."""
+        input = self._clean(input, CompletionFinalizeInput)
+        ids = [resource.publication_id for resource in input.resources]
+        return await self._change(
+            input,
+            lambda tx, it: it.finalize(tx, input.kind, input.outcome, input.summary, ids, input.finalized_at),
+        )
+
+    async def list_recoverable(self, target: CompletionTarget) -> list[CompletionIntent]:
+        """The intents that the target is still owed, after finalizing any dispatch whose tasks are all in."""
+        target = self._clean(target, CompletionTarget)
+        journal = await self._source()
+        intents = []
+        for row in (await journal.look(owed(target.session_id)))[0]:
+            ledger = await DispatchLedger.load(journal, row.dispatch_id)
+            if ledger is None or ledger.seed.target != target:
+                continue
+            # Subagents finalize their own dispatches, in the commit that tells the parent.
+            if ledger.row.plan is None and not journal.backend.read_only:
+                tx = journal.begin()
+                ledger.salvage(tx)
+                journal.submit(tx)
+            if ledger.row.status == "finalized" and (intent := ledger.intent):
+                intents.append(intent)
+        await journal.flush()
+        return sorted(intents, key=lambda intent: (intent.created_at, intent.delivery_id))
+
+    async def acknowledge_applied(self, receipt: CompletionAppliedReceipt) -> None:
+        receipt = self._clean(receipt, CompletionAppliedReceipt)
+        await self._change(receipt, lambda tx, it: it.acknowledge(tx, receipt))
+
+    async def abandon_dispatch(self, input: CompletionAbandonInput) -> None:
+        input = self._clean(input, CompletionAbandonInput)
+        await self._change(input, lambda tx, it: it.abandon(tx, input.reason, input.abandoned_at))
+
+    async def prune(self, now: int) -> None:
+        """Drop the dispatches that were applied or abandoned over eight days before `now`."""
+        await prune_dispatches(await self._source(), check_integer(now, "now"))

@@ -1,0 +1,72 @@
+"""How dispatches and their publications are stored."""
+
+from typing import Literal
+
+import attrs
+
+from ..journal import Condition, Index, Query, Table
+from .records import CompletionKind
+
+
+@attrs.define
+class DispatchRow:
+    dispatch_id: str
+    session_id: str
+    seed: str
+    plan: str | None = None
+    """For subagents, the tasks and who is waiting for them. A host's own dispatch has none."""
+    status: Literal["open", "finalized", "applied", "abandoned"] = "open"
+    notification: CompletionKind | None = None
+    required_at: int | None = None
+    intent: str | None = None
+    closed_at: int | None = None
+    """When it stopped being owed."""
+    reason: str | None = None
+
+
+@attrs.define
+class PublicationRow:
+    dispatch_id: str
+    publication_id: str
+    resource: str
+    staged_at: int
+    committed_at: int | None = None
+
+
+@attrs.define
+class TaskMessageRow:
+    """A subtask's message, until the subtask is admitted."""
+
+    dispatch_id: str
+    name: str
+    message: str
+
+
+DISPATCHES = Table(
+    "dispatches",
+    DispatchRow,
+    fixed=3,
+    large=True,
+    indexes=[
+        Index("dispatches_owed", ("session_id", "dispatch_id"), where=("closed_at", "is", None)),
+        Index("dispatches_closed", ("closed_at",), where=("closed_at", "is not", None)),
+    ],
+)
+PUBLICATIONS = Table(
+    "publications",
+    PublicationRow,
+    key=2,
+    large=True,
+    indexes=[Index("publications_by_id", ("publication_id",))],
+)
+TASK_MESSAGES = Table("task_messages", TaskMessageRow, key=2, large=True)
+
+TABLES = (DISPATCHES, PUBLICATIONS, TASK_MESSAGES)
+
+
+def owed(session_id: str | None = None) -> Query[DispatchRow]:
+    """The open and finalized dispatches that one session is to be told of, or all of them."""
+    where: list[Condition] = [("closed_at", "is", None)]
+    if session_id is not None:
+        where.append(("session_id", "=", session_id))
+    return Query(DISPATCHES, where, ("session_id", "dispatch_id"), index="dispatches_owed")

@@ -1,0 +1,130 @@
+"""All that the library takes from the outside world, as one object that a simulator can replace."""
+
+import os
+import random
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import attrs
+import filelock
+import trio
+
+from .errors import Locked
+from .future import Future
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = 0.001
+_STALLED_AFTER_WAITS = 8
+
+
+@attrs.frozen(kw_only=True)
+class Tuning:
+    """Sizes of buffers and pages. They change speed and memory, never behaviour."""
+
+    uncommitted_bytes: int = 32 * 2**20
+    idle_actors: int = 2048
+    window_bytes: int = 256 * 2**10
+    page_rows: int = 256
+    checkpoint_pages: int = 4096
+    watch_buffer: int = 1024
+
+
+class Environment:
+    """The real world: wall clock, ids, randomness, the disk and threads."""
+
+    vfs: str | None = None
+    """The name of the apsw VFS that holds the files, or `None` for the operating system's."""
+
+    tuning = Tuning()
+
+    def __init__(self) -> None:
+        self._random = random.Random()
+
+    def now_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+    def new_id(self) -> str:
+        """32 hex digits. Ids sort by time, so that inserts land on the same few pages."""
+        return f"{time.time_ns():016x}{self._random.getrandbits(64):016x}"
+
+    def random(self) -> float:
+        return self._random.random()
+
+    def cwd(self) -> str:
+        return os.getcwd()
+
+    def reached(self, point: str) -> None:
+        """Called at named points of the runtime, for a simulator to count or to raise from."""
+
+    def lock(self, path: Path) -> Callable[[], None]:
+        """Become the one owner of the database at `path`, and return the function that lets go.
+
+        The lock is on a side file, because SQLite's own is lost as soon as any code in the
+        process closes the database file.
+        """
+        side_file = path.with_name(path.name + ".lock")
+        lock = filelock.FileLock(side_file, mode=0o600, thread_local=False, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            holder = ""
+            with suppress(OSError):
+                holder = side_file.read_text(errors="replace")[:200]
+            raise Locked(
+                f"{path} is in use by {holder or 'another process'}; stop that one, or pass lock_timeout"
+            ) from None
+        with suppress(OSError):  # The name is a courtesy, and a full disk must not keep us out.
+            side_file.write_text(self.describe_process())
+        return lock.release
+
+    def describe_process(self) -> str:
+        return f"pid {os.getpid()} on {socket.gethostname()}"
+
+    async def peek(self, fn: Callable[[], T]) -> T:
+        """Run a short indexed read. A hop to a thread would cost more than the read."""
+        return fn()
+
+    async def offload(self, fn: Callable[[], T]) -> T:
+        """Run `fn` off the loop, to its end: cancellation does not interrupt it.
+
+        The thread needs the GIL after every statement, and a busy loop would rarely yield it. So
+        the loop blocks for a millisecond at a time, and truly sleeps only once `fn` has stalled.
+        """
+        finished = threading.Lock()
+        finished.acquire()
+        outcomes: list[Any] = []
+        wake_ups: list[Callable[[], None]] = []
+
+        def deliver(outcome: Any) -> None:
+            outcomes.append(outcome)
+            finished.release()
+            for wake_up in wake_ups:
+                with suppress(trio.RunFinishedError):
+                    wake_up()
+
+        trio.lowlevel.start_thread_soon(fn, deliver, name="coordinator journal")
+        # A test's mock clock would leap to the next deadline if the loop slept during a commit.
+        may_sleep = not hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
+        waits = 0
+        while not finished.acquire(timeout=_WAIT_SECONDS):
+            waits += 1
+            if may_sleep and waits >= _STALLED_AFTER_WAITS:
+                await self._sleep_until_delivered(outcomes, wake_ups)
+                break
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        result: T = outcomes[0].unwrap()
+        return result
+
+    @staticmethod
+    async def _sleep_until_delivered(outcomes: list[Any], wake_ups: list[Callable[[], None]]) -> None:
+        delivered: Future[None] = Future()
+        token = trio.lowlevel.current_trio_token()
+        wake_ups.append(lambda: token.run_sync_soon(delivered.set))
+        if not outcomes:
+            await delivered.wait(shield=True)

@@ -1,0 +1,50 @@
+"""A result that one task waits for, and that plain callbacks deliver."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar, cast
+
+from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+
+T = TypeVar("T")
+
+
+def _keep_waiting(_: object) -> Abort:
+    return Abort.FAILED
+
+
+class Future(Generic[T]):
+    """The first `set` or `fail` counts. Lighter than an event, as every turn makes several."""
+
+    __slots__ = ("_error", "_task", "_value", "done")
+
+    def __init__(self) -> None:
+        self.done = False
+        self._task: Task | None = None
+        self._value: T | None = None
+        self._error: BaseException | None = None
+
+    def set(self, value: T | None = None) -> None:
+        if not self.done:
+            self.done = True
+            self._value = value
+            if self._task is not None:
+                reschedule(self._task)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self._error = error
+            self.set()
+
+    async def wait(self, *, shield: bool = False) -> T:
+        """Return the result. This is no checkpoint if the result is there already."""
+        if not self.done:
+            self._task = current_task()
+            abort: Callable[[object], Abort] = _keep_waiting if shield else self._give_up
+            await wait_task_rescheduled(abort)
+        if self._error is not None:
+            raise self._error
+        return cast("T", self._value)
+
+    def _give_up(self, _: object) -> Abort:
+        self._task = None
+        return Abort.SUCCEEDED

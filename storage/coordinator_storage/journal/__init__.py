@@ -1,0 +1,23 @@
+"""Changes, group commit and the backends. Nothing here knows what the rows mean."""
+
+from .backend import Backend
+from .changes import Batch, Transaction
+from .journal import Journal, JournalSource
+from .opening import Database, open_backend
+from .tables import Condition, Index, Lookup, Query, Schema, Table
+
+__all__ = [
+    "Backend",
+    "Batch",
+    "Condition",
+    "Database",
+    "Index",
+    "Journal",
+    "JournalSource",
+    "Lookup",
+    "Query",
+    "Schema",
+    "Table",
+    "Transaction",
+    "open_backend",
+]

@@ -1,0 +1,48 @@
+"""What the journal asks of a database. A backend decides nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from .changes import Batch
+from .tables import Read, Values
+
+
+class Backend(Protocol):
+    """Used as `acquire`, then any number of `connect` … `disconnect` spans, then `release`.
+
+    A failure of the database comes out as `Unavailable`.
+    """
+
+    read_only: bool
+
+    @property
+    def predecessor_is_gone(self) -> bool:
+        """Whether every earlier owner has certainly stopped, so that its leases mean nothing."""
+
+    async def acquire(self) -> None:
+        """Become the owner, or raise `Locked` at once. A reader only checks that the database exists."""
+
+    async def connect(self) -> None:
+        """Create, check or migrate the schema, and make durable all that a read could see."""
+
+    async def commit(self, batch: Batch) -> None:
+        """Apply the batch atomically and durably. Cancellation does not interrupt it."""
+
+    async def read(self, reads: Sequence[Read]) -> list[list[Values]]:
+        """Answer each read from one snapshot of what is durable."""
+
+    async def guard_ownership(self) -> None:
+        """Run while connected, and raise `Unavailable` once ownership may be lost."""
+
+    async def check_integrity(self) -> list[str]:
+        """Return the database's own complaints about its storage."""
+
+    async def backup(self, path: Path) -> None:
+        """Write a consistent copy, as a new SQLite file."""
+
+    async def disconnect(self) -> None:
+        """Drop the connections, in whatever state they are. It never raises."""
+
+    async def release(self) -> None:
+        """Give up ownership, now that nothing of ours is running. It never raises."""

@@ -1,0 +1,86 @@
+"""Transactions, and the batches that they are merged into."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from .tables import Condition, Lookup, Read, Table, Values
+
+R = TypeVar("R")
+
+
+class Transaction:
+    """Row changes that become durable together, made at one time, `now`."""
+
+    __slots__ = ("callbacks", "changes", "now")
+
+    def __init__(self, now: int) -> None:
+        self.now = now
+        self.changes: list[tuple[Table[Any], Values | None, Any]] = []
+        self.callbacks: list[Callable[[], object]] = []
+
+    def put(self, table: Table[R], row: R) -> None:
+        """Insert or replace the row, as it is at this moment."""
+        values = table.pack(row)
+        self.changes.append((table, values[: table.key_size], values))
+
+    def delete(self, table: Table[Any], *key: object) -> None:
+        self.changes.append((table, key, None))
+
+    def delete_where(self, table: Table[Any], *where: Condition) -> None:
+        self.changes.append((table, None, where))
+
+    def after(self, callback: Callable[[], object]) -> None:
+        """Call back once this transaction is durable, or never. The callback must not raise."""
+        self.callbacks.append(callback)
+
+
+class Batch:
+    """The transactions of one commit, with the changes to each row merged.
+
+    A backend applies `range_deletes` first and `rows` after them, where `None` deletes a row. That
+    equals the original order, because a range delete also strikes out the rows merged before it.
+    """
+
+    __slots__ = ("callbacks", "failures", "next", "range_deletes", "rows")
+
+    def __init__(self) -> None:
+        self.rows: dict[Table[Any], dict[Values, Values | None]] = {}
+        self.range_deletes: list[tuple[Table[Any], Sequence[Condition]]] = []
+        self.callbacks: list[Callable[[], object]] = []
+        self.failures: list[Callable[[BaseException], object]] = []
+        self.next: Batch | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows or self.range_deletes)
+
+    def add(self, transaction: Transaction) -> None:
+        for table, key, values in transaction.changes:
+            rows = self.rows.get(table)
+            if rows is None:
+                rows = self.rows[table] = {}
+            if key is not None:
+                rows[key] = values
+                continue
+            self.range_deletes.append((table, values))
+            for struck in [k for k, row in rows.items() if row is not None and table.matches(row, values)]:
+                rows[struck] = None
+        self.callbacks += transaction.callbacks
+
+    def overlay(self, read: Read, found: list[Values]) -> list[Values]:
+        """Return what `read` would find after this batch, given what it found before."""
+        table = read.table
+        changed = self.rows.get(table)
+        if changed is None:
+            return found
+        for deleted_from, where in self.range_deletes:
+            if deleted_from is table:
+                found = [row for row in found if not table.matches(row, where)]
+        if isinstance(read, Lookup):
+            if read.key not in changed:
+                return found
+            row = changed[read.key]
+            return [] if row is None else [row]
+        found = [row for row in found if row[: table.key_size] not in changed]
+        found += [row for row in changed.values() if row is not None and table.matches(row, read.where)]
+        return sorted(found, key=lambda row: table.pick(row, read.order), reverse=read.descending)

@@ -1,0 +1,190 @@
+"""Group commit: one writer, no timer. Whatever arrives during a commit forms the next one.
+
+A `Journal` lives until its first failed commit. After that nobody knows what the disk holds, so
+its owner throws away all that it had in memory and starts a new one.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+import trio
+
+from ..environment import Environment
+from ..errors import Closed, CoordinatorError, InvalidInput, Unavailable
+from ..future import Future
+from .backend import Backend
+from .changes import Batch, Transaction
+from .tables import Condition, Lookup, Query, Read, Table, Values
+
+R = TypeVar("R")
+
+
+class Journal:
+    def __init__(self, backend: Backend, environment: Environment) -> None:
+        self.backend = backend
+        self.environment = environment
+        self.commits = 0
+        self.failure: CoordinatorError | None = None
+        self.open_batch = Batch()
+        self.committing: Batch | None = None
+        """The batch on its way to the disk. After a failed commit, the one that failed."""
+        self._wanted: Future[None] = Future()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+
+    # Writing
+
+    def begin(self) -> Transaction:
+        if self.backend.read_only:
+            raise InvalidInput("this store was opened with read_only=True, so it cannot be changed")
+        return Transaction(self.environment.now_ms())
+
+    @trio.lowlevel.enable_ki_protection
+    def submit(self, transaction: Transaction, *, urgent: bool = True) -> None:
+        """Add a transaction to the next commit. One that is not urgent does not cause a commit."""
+        self.check()
+        if transaction.changes:
+            self.open_batch.add(transaction)
+            if urgent:
+                self._wanted.set()
+        else:
+            for callback in transaction.callbacks:
+                self.when_durable(callback)
+
+    async def commit(self, transaction: Transaction) -> None:
+        self.submit(transaction)
+        await self.flush()
+
+    def when_durable(
+        self, callback: Callable[[], object], on_failure: Callable[[BaseException], object] | None = None
+    ) -> None:
+        """Call back once all that was submitted so far is durable, which may be now."""
+        if self.failure is not None:
+            if on_failure is not None:
+                on_failure(type(self.failure)(*self.failure.args))
+            return
+        batch = self.committing
+        if not self.open_batch.is_empty:
+            batch = self.open_batch
+            self._wanted.set()
+        if batch is None:
+            callback()
+            return
+        batch.callbacks.append(callback)
+        if on_failure is not None:
+            batch.failures.append(on_failure)
+
+    async def flush(self) -> None:
+        """Wait until all that was submitted so far is durable."""
+        durable: Future[None] = Future()
+        self.when_durable(durable.set, durable.fail)
+        await (trio.lowlevel.checkpoint() if durable.done else durable.wait())
+        await durable.wait()
+
+    async def run(self) -> None:
+        """Commit batches until cancelled. Returns early, with `failure` set, if the backend fails."""
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._until_failure, self.backend.guard_ownership, nursery)
+                await self._until_failure(self._write, nursery)
+        finally:
+            self.fail(Closed("the database has been closed"))
+
+    async def _until_failure(self, job: Callable[[], Awaitable[None]], nursery: trio.Nursery) -> None:
+        try:
+            await job()
+        except Exception as error:
+            self.fail(Unavailable(f"{error}; a write may or may not have happened: retry with the same key"))
+            nursery.cancel_scope.cancel()
+
+    async def _write(self) -> None:
+        while True:
+            await (trio.lowlevel.checkpoint() if self._wanted.done else self._wanted.wait())
+            self.check()
+            self._wanted = Future()
+            batch = self.committing = self.open_batch
+            self.open_batch = batch.next = Batch()
+            await self.backend.commit(batch)
+            self.check()
+            self.commits += 1
+            # Callbacks may add more, which must keep their place behind the rest.
+            for callback in batch.callbacks:
+                callback()
+            self.committing = None
+
+    def fail(self, failure: CoordinatorError) -> None:
+        """Refuse everything from now on, and tell all who wait for a commit."""
+        if self.failure is None:
+            self.failure = failure
+            self._wanted.set()
+            for batch in (self.committing, self.open_batch):
+                for on_failure in batch.failures if batch else ():
+                    on_failure(type(failure)(*failure.args))
+
+    # Reading what is durable
+
+    async def read(self, *reads: Read) -> list[list[Any]]:
+        """Answer each read from one snapshot of the disk. Pending changes are not seen."""
+        self.check()
+        return _build(reads, await self.backend.read(reads))
+
+    async def select(self, query: Query[R]) -> list[R]:
+        return (await self.read(query))[0]
+
+    async def select_all(self, query: Query[R]) -> list[R]:
+        """Like `select`, a page at a time. The query's order must be unique among its rows."""
+        rows: list[R] = []
+        size = self.environment.tuning.page_rows
+        after: tuple[Condition, ...] = ()
+        while True:
+            page = await self.select(attrs.evolve(query, where=(*query.where, *after), limit=size))
+            rows += page
+            if len(page) < size:
+                return rows
+            last: Any = page[-1]
+            position = tuple(
+                last[query.columns.index(name)] if query.columns else getattr(last, name)
+                for name in query.order
+            )
+            after = ((query.order, "<" if query.descending else ">", position),)
+            await trio.lowlevel.checkpoint()
+
+    # Reading what is current
+
+    async def look(self, *reads: Read) -> list[list[Any]]:
+        """Answer each read as of the moment of return, pending changes included.
+
+        So a caller may decide and submit with no lock, provided that it does not await in
+        between, and that it flushes before it reveals what it saw. A `Query` here takes no
+        `limit`, `columns` or `count`, and costs a pass over its table's pending rows.
+        """
+        self.check()
+        batch: Batch | None = self.committing or self.open_batch
+        found = await self.backend.read(reads)
+        self.check()
+        while batch is not None:
+            if batch.rows:
+                found = list(map(batch.overlay, reads, found))
+            batch = batch.next
+        return _build(reads, found)
+
+    async def get(self, table: Table[R], *key: object) -> R | None:
+        """`look` for one row by its key."""
+        rows: list[R] = (await self.look(Lookup(table, key)))[0]
+        return rows[0] if rows else None
+
+
+def _build(reads: Sequence[Read], found: list[list[Values]]) -> list[list[Any]]:
+    return [
+        rows
+        if not rows or (type(read) is Query and (read.columns or read.count))
+        else [read.table.row_type(*row) for row in rows]
+        for read, rows in zip(reads, found, strict=True)
+    ]
+
+
+JournalSource: TypeAlias = Callable[[], Awaitable[Journal]]
+"""Gives the present journal, or raises `Unavailable` or `Closed`. It is a checkpoint."""

@@ -1,0 +1,63 @@
+"""From the name of a database to a backend that we own."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TypeAlias
+
+import trio
+
+from ..environment import Environment
+from ..errors import InvalidInput, Locked
+from ..values import check_seconds
+from .backend import Backend
+from .sqlite import MemoryBackend, SqliteBackend
+from .tables import Schema
+
+Database: TypeAlias = str | os.PathLike[str]
+
+_LOCK_POLL_SECONDS = 0.1
+
+
+def _choose_backend(
+    database: Database, schema: Schema, environment: Environment, read_only: bool, namespace: str | None
+) -> Backend:
+    if not isinstance(database, str | os.PathLike) or not os.fspath(database):
+        raise InvalidInput('database must be a path, ":memory:" or a postgresql:// URL')
+    name = os.fspath(database)
+    if "://" in name:
+        raise InvalidInput('database must be a path or ":memory:"')
+    if namespace is not None:
+        raise InvalidInput("namespace is for Postgres; with SQLite, give each coordinator its own file")
+    if name == ":memory:":
+        return MemoryBackend(schema, environment, read_only=read_only)
+    return SqliteBackend(name, schema, environment, read_only=read_only)
+
+
+@asynccontextmanager
+async def open_backend(
+    database: Database,
+    schema: Schema,
+    environment: Environment,
+    *,
+    read_only: bool = False,
+    lock_timeout: float = 0.0,
+    namespace: str | None = None,
+) -> AsyncIterator[Backend]:
+    """Own the database for the length of the block. The backend is not yet connected."""
+    give_up_at = trio.current_time() + check_seconds(lock_timeout, "lock_timeout")
+    backend = _choose_backend(database, schema, environment, read_only, namespace)
+    try:
+        while True:
+            try:
+                await backend.acquire()
+                break
+            except Locked:
+                if trio.current_time() >= give_up_at:
+                    raise
+            await trio.sleep_until(min(give_up_at, trio.current_time() + _LOCK_POLL_SECONDS))
+        yield backend
+    finally:
+        with trio.CancelScope(shield=True):
+            await backend.disconnect()
+            await backend.release()

@@ -1,0 +1,95 @@
+"""Tables, batches and reads, as statements on one SQLite connection."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import apsw
+
+from .changes import Batch
+from .sql import as_query, marks, quote, render_conditions, render_on_conflict, render_select
+from .tables import Lookup, Read, Table, Values
+
+# apsw gives up the GIL at each statement, so rows go many to a statement. A few fixed sizes keep
+# the statements in the cache.
+_CHUNK_SIZES = (128, 64, 32, 16, 8, 4, 2, 1)
+
+
+def create_statements(table: Table[Any]) -> Iterator[str]:
+    columns = ", ".join(
+        f'"{c.name}" {"integer" if c.is_integer else "text"}{"" if c.is_optional else " not null"}'
+        for c in table.columns
+    )
+    options = "strict" if table.large else "strict, without rowid"
+    yield f'create table "{table.name}" ({columns}, primary key ({quote(table.key)})) {options}'
+    for index in table.indexes:
+        partial = f" where {render_conditions([index.where])[0]}" if index.where else ""
+        yield f'create index "{index.name}" on "{table.name}" ({quote(index.columns)}){partial}'
+
+
+@cache
+def _upsert(table: Table[Any], count: int) -> str:
+    rows = ", ".join([marks(len(table.names))] * count)
+    return f'insert into "{table.name}" values {rows} {render_on_conflict(table)}'
+
+
+@cache
+def _delete(table: Table[Any], count: int) -> str:
+    keys = ", ".join([marks(table.key_size)] * count)
+    return f'delete from "{table.name}" where ({quote(table.key)}) in (select * from (values {keys}))'
+
+
+@cache
+def _lookup(table: Table[Any]) -> str:
+    return render_select(as_query(Lookup(table, table.key)), f'"{table.name}"')[0]
+
+
+def _chunks(rows: list[Values]) -> Iterator[list[Values]]:
+    start = 0
+    for size in _CHUNK_SIZES:
+        while len(rows) - start >= size:
+            yield rows[start : start + size]
+            start += size
+
+
+def batch_statements(batch: Batch) -> list[tuple[str, Sequence[Any]]]:
+    statements: list[tuple[str, Sequence[Any]]] = []
+    for table, where in batch.range_deletes:
+        conditions, values = render_conditions(where)
+        statements.append((f'delete from "{table.name}" where {conditions}', values))
+    for table, changed in batch.rows.items():
+        rows = [row for row in changed.values() if row is not None]
+        if len(rows) < len(changed):
+            for chunk in _chunks([key for key, row in changed.items() if row is None]):
+                statements.append((_delete(table, len(chunk)), list(chain.from_iterable(chunk))))
+        for chunk in _chunks(rows):
+            statements.append((_upsert(table, len(chunk)), list(chain.from_iterable(chunk))))
+    return statements
+
+
+def write(connection: apsw.Connection, statements: list[tuple[str, Sequence[Any]]]) -> None:
+    cursor = connection.cursor()
+    try:
+        cursor.execute("begin immediate")
+        for sql, values in statements:
+            cursor.execute(sql, values)
+        cursor.execute("commit")
+    finally:
+        if connection.in_transaction:
+            cursor.execute("rollback")
+
+
+def _fetch(connection: apsw.Connection, read: Read) -> list[Values]:
+    if isinstance(read, Lookup):
+        return connection.execute(_lookup(read.table), read.key).fetchall()
+    source = f'"{read.table.name}"' + (f' indexed by "{read.index}"' if read.index else "")
+    return connection.execute(*render_select(read, source)).fetchall()
+
+
+def fetch(connection: apsw.Connection, reads: Sequence[Read]) -> list[list[Values]]:
+    if len(reads) == 1:
+        return [_fetch(connection, reads[0])]
+    with connection:
+        found = [_fetch(connection, read) for read in reads]
+    return found

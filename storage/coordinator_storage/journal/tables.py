@@ -1,0 +1,136 @@
+"""How a table is declared, once for every backend, and how its rows are asked for."""
+
+import operator
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
+
+import attrs
+
+R = TypeVar("R")
+
+Values: TypeAlias = tuple[Any, ...]
+"""A row as a backend sees it: one value for each column, the key first."""
+
+Operator: TypeAlias = Literal["=", "!=", "<", "<=", ">", ">=", "in", "is", "is not"]
+
+Condition: TypeAlias = tuple[str | tuple[str, ...], Operator, Any]
+"""`(column, operator, value)`. `is` and `is not` take `None`; a tuple of columns compares in order."""
+
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda value, choices: value in choices,
+}
+
+
+@attrs.frozen
+class Column:
+    name: str
+    is_integer: bool
+    is_optional: bool
+
+
+@attrs.frozen
+class Index:
+    """An index, which is never unique. With `where`, it holds only rows that pass that null test."""
+
+    name: str
+    columns: tuple[str, ...]
+    where: tuple[str, Literal["is", "is not"], None] | None = None
+
+
+class Table(Generic[R]):
+    """A table whose columns are the fields of the attrs class `row_type`: integers or text.
+
+    The first `key` fields are the primary key. The `fixed` fields after those never change once
+    written, which spares their indexes. `large` says that rows may be far bigger than a page.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        row_type: type[R],
+        *,
+        key: int = 1,
+        fixed: int = 0,
+        large: bool = False,
+        indexes: Sequence[Index] = (),
+    ) -> None:
+        self.name = name
+        self.row_type: Callable[..., R] = row_type
+        self.columns = tuple(_column(*field) for field in typing.get_type_hints(row_type).items())
+        self.names = tuple(column.name for column in self.columns)
+        self.key_size = key
+        self.key = self.names[:key]
+        self.changing = self.names[key + fixed :]
+        self.large = large
+        self.indexes = tuple(indexes)
+        self.pack: Callable[[R], Values] = operator.attrgetter(*self.names)
+        self.position = {name: position for position, name in enumerate(self.names)}
+
+    def __repr__(self) -> str:
+        return f"<Table {self.name}>"
+
+    def pick(self, values: Values, columns: Sequence[str]) -> Values:
+        return tuple(values[self.position[name]] for name in columns)
+
+    def matches(self, values: Values, where: Sequence[Condition]) -> bool:
+        """Say whether SQL would find this row under `where`."""
+        for column, op, expected in where:
+            value = values[self.position[column]] if isinstance(column, str) else self.pick(values, column)
+            if op in ("is", "is not"):
+                if (value is None) != (op == "is"):
+                    return False
+            elif value is None or not _COMPARISONS[op](value, expected):
+                return False
+        return True
+
+
+def _column(name: str, hint: Any) -> Column:
+    options = typing.get_args(hint) or (hint,)
+    return Column(name, is_integer=int in options, is_optional=type(None) in options)
+
+
+@attrs.define
+class Query(Generic[R]):
+    """The rows that pass every condition. `index` names the one that the read must use.
+
+    With `columns` the rows are bare tuples of those. With `count` there is one row: `(count,)`.
+    """
+
+    table: Table[R]
+    where: Sequence[Condition] = ()
+    order: tuple[str, ...] = ()
+    descending: bool = False
+    limit: int | None = None
+    index: str | None = None
+    columns: tuple[str, ...] | None = None
+    count: bool = False
+
+
+@attrs.define
+class Lookup(Generic[R]):
+    """The row with this primary key, if there is one."""
+
+    table: Table[R]
+    key: Values
+
+
+Read: TypeAlias = Query[Any] | Lookup[Any]
+
+
+@attrs.frozen
+class Schema:
+    """One format of the database. `migrations[n]` is the SQL that takes format `n` to `n + 1`."""
+
+    tables: tuple[Table[Any], ...]
+    version: int
+    migrations: Mapping[int, Sequence[str]] = attrs.field(factory=dict)
+
+    def upgrade_from(self, version: int) -> list[str]:
+        return [sql for step in range(version, self.version) for sql in self.migrations[step]]

@@ -1,0 +1,1 @@
+"""What is owed to other sessions and to the outside world."""

@@ -1,0 +1,55 @@
+"""The one kind of row in the outbox. It is written with whatever incurs it, and deleted once paid."""
+
+import attrs
+
+from ..journal import Index, Query, Table
+
+
+@attrs.define
+class DebtRow:
+    debt_id: str
+    sequence: int
+    kind: str
+    """It picks the deliverer: `reply` for a sink, anything else for work inside the coordinator."""
+    lane: str
+    """The debts of one lane are paid in order, and lanes do not hold each other up."""
+    sink: str | None
+    session_key: str
+    submission_id: str | None
+    created_at: int
+    """When it was incurred, or last brought back from the dead."""
+    attempt: int = 0
+    due_at: int = 0
+    claimed_at: int | None = None
+    """Set while an at-most-once delivery is under way."""
+    dead_at: int | None = None
+    last_error: str | None = None
+
+
+@attrs.define
+class DebtBodyRow:
+    """Kept apart, so that a retry does not rewrite it."""
+
+    debt_id: str
+    body: str
+
+
+DEBTS = Table(
+    "debts",
+    DebtRow,
+    indexes=[
+        Index("debts_pending", ("sequence",), where=("dead_at", "is", None)),
+        Index("debts_dead", ("sequence",), where=("dead_at", "is not", None)),
+    ],
+)
+DEBT_BODIES = Table("debt_bodies", DebtBodyRow, large=True)
+
+TABLES = (DEBTS, DEBT_BODIES)
+
+
+def pending() -> Query[DebtRow]:
+    return Query(DEBTS, [("dead_at", "is", None)], ("sequence",), index="debts_pending")
+
+
+def dead() -> Query[DebtRow]:
+    return Query(DEBTS, [("dead_at", "is not", None)], ("sequence",), index="debts_dead")

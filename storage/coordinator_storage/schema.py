@@ -1,0 +1,20 @@
+"""The stored format: every table, its version, and the way up from each older one."""
+
+from .completions import tables as completions
+from .journal import Schema
+from .outbox import debts
+from .sessions import tables as sessions
+from .submissions import tables as submissions
+from .turns import calls
+
+SCHEMA = Schema(
+    tables=(
+        *submissions.TABLES,
+        *sessions.TABLES,
+        *calls.TABLES,
+        *debts.TABLES,
+        *completions.TABLES,
+    ),
+    version=1,
+    migrations={},
+)

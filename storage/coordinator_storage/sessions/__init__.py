@@ -1,0 +1,1 @@
+"""What a session keeps: its instance, keys, history, state and delayed messages."""

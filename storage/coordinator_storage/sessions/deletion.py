@@ -1,0 +1,42 @@
+"""Removing settled submissions, with all that is stored under their ids."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..journal import Journal, Query, Transaction
+from ..submissions.tables import MARKERS, PAYLOADS, RECEIPTS, SUBMISSIONS, ReceiptRow
+from ..turns.calls import CALLS
+
+_IDS_IN_ONE_DELETE = 500
+
+
+async def list_for_deletion(journal: Journal, session_key: str) -> list[Any]:
+    """The id, kind, admission time and sequence of each durable submission of the session."""
+    return await journal.select_all(
+        Query(
+            SUBMISSIONS,
+            [("session_key", "=", session_key)],
+            ("sequence",),
+            index="submissions_by_session",
+            columns=("submission_id", "kind", "accepted_at", "sequence"),
+        )
+    )
+
+
+def drop_submissions(tx: Transaction, submission_ids: Sequence[str]) -> None:
+    for submission_id in submission_ids:
+        tx.delete(SUBMISSIONS, submission_id)
+        tx.delete(PAYLOADS, submission_id)
+    for start in range(0, len(submission_ids), _IDS_IN_ONE_DELETE):
+        for table in (CALLS, MARKERS):
+            tx.delete_where(
+                table, ("submission_id", "in", submission_ids[start : start + _IDS_IN_ONE_DELETE])
+            )
+
+
+def drop_leaving_receipts(tx: Transaction, rows: list[Any]) -> None:
+    """Drop what `list_for_deletion` found."""
+    drop_submissions(tx, [submission_id for submission_id, *_ in rows])
+    for submission_id, kind, accepted_at, _ in rows:
+        if kind == "dispatch":
+            tx.put(RECEIPTS, ReceiptRow(submission_id, accepted_at))

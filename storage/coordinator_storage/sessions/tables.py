@@ -1,0 +1,121 @@
+"""How sessions are stored."""
+
+from typing import Literal, TypeAlias
+
+import attrs
+
+from ..journal import Index, Table
+from ..submissions.records import Kind
+
+EntryKind: TypeAlias = Literal["input", "note", "summary", "settlement"]
+
+
+@attrs.define
+class InstanceRow:
+    agent: str
+    id: str
+    uid: str
+    tenant: str | None
+    session_count: int
+    initial_data: str | None
+
+
+@attrs.define
+class SessionRow:
+    """A deleted session leaves its row, so that its generations and offsets are never used again."""
+
+    session_key: str
+    agent: str
+    id: str
+    name: str
+    generation: int = 0
+    created_at: int = 0
+    deleted_at: int | None = None
+    uid: str = ""
+    tenant: str | None = None
+    parent_key: str | None = None
+    root_key: str | None = None
+    """For a subagent, the session that started it, and the one at the top of the tree."""
+    depth: int = 0
+    display_name: str | None = None
+    inbound: Literal["accept", "hold", "refuse"] | None = None
+    delayed_count: int = 0
+    summary_offset: int = 0
+    expired_offset: int = 0
+    """New turns see no entry up to here but the summary, so that retention may take them."""
+
+
+@attrs.define
+class StateRow:
+    session_key: str
+    state: str
+
+
+@attrs.define
+class HistoryRow:
+    """An input or a settlement is stored with its submission, and this row only points there."""
+
+    session_key: str
+    offset: int
+    kind: EntryKind
+    submission_id: str
+    data: str | None
+    """For an input, the id of the host that it joined. For a note or a summary, its JSON."""
+
+
+@attrs.define
+class KeyRow:
+    """It outlives its submission and its session."""
+
+    session_key: str
+    key: str
+    accepted_at: int
+    submission_id: str
+    uid: str
+    tenant: str | None
+    digest: str
+
+
+@attrs.define
+class AbortKeyRow:
+    session_key: str
+    key: str
+    accepted_at: int
+    submission_ids: str
+
+
+@attrs.define
+class DelayedRow:
+    """A message outside the queue. Its payload is stored already."""
+
+    submission_id: str
+    session_key: str
+    due_at: int
+    position: int
+    kind: Kind
+    accepted_at: int
+    payload_size: int
+    hop_count: int
+
+
+INSTANCES = Table("instances", InstanceRow, key=2, large=True)
+SESSIONS = Table(
+    "sessions",
+    SessionRow,
+    fixed=3,
+    indexes=[
+        Index("sessions_by_tenant", ("tenant", "session_key"), where=("deleted_at", "is", None)),
+        Index("sessions_by_parent", ("parent_key", "session_key"), where=("parent_key", "is not", None)),
+    ],
+)
+STATES = Table("states", StateRow, large=True)
+HISTORY = Table("history", HistoryRow, key=2, large=True)
+KEYS = Table(
+    "keys", KeyRow, key=2, large=True, indexes=[Index("keys_by_age", ("accepted_at", "submission_id"))]
+)
+ABORT_KEYS = Table(
+    "abort_keys", AbortKeyRow, key=2, large=True, indexes=[Index("abort_keys_by_age", ("accepted_at",))]
+)
+DELAYED = Table("delayed", DelayedRow, indexes=[Index("delayed_by_session", ("session_key", "position"))])
+
+TABLES = (INSTANCES, SESSIONS, STATES, HISTORY, KEYS, ABORT_KEYS, DELAYED)

@@ -1,0 +1,101 @@
+"""Opening the stores, for programs that drive the lifecycle themselves."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from .completions.store import CompletionStore
+from .environment import Environment
+from .errors import Closed
+from .journal import Backend, Database, Journal, open_backend
+from .schema import SCHEMA
+from .submission_store import SubmissionStore
+from .values import Limits
+
+_DEFAULT_LIMITS = Limits()
+
+
+class _Connection:
+    """Keeps a journal running. After a failed commit, the next operation starts a new one."""
+
+    def __init__(self, backend: Backend, environment: Environment) -> None:
+        self._backend = backend
+        self._environment = environment
+        self._lock = trio.StrictFIFOLock()
+        self._journal: Journal | None = None
+        self._scope = trio.CancelScope()
+        self._stopped = trio.Event()
+        self._closed = False
+
+    async def journal(self) -> Journal:
+        await trio.lowlevel.checkpoint()
+        if self._journal is not None and self._journal.failure is None:
+            return self._journal
+        async with self._lock:
+            if self._closed:
+                raise Closed("the store has been closed; use it inside its `async with` block")
+            if self._journal is None or self._journal.failure is not None:
+                await self._stop()
+                await self._backend.connect()
+                self._journal = Journal(self._backend, self._environment)
+                self._scope, self._stopped = trio.CancelScope(), trio.Event()
+                # A nursery here would wrap the exceptions of the caller's block in a group.
+                trio.lowlevel.spawn_system_task(self._run, self._journal)
+            return self._journal
+
+    async def _run(self, journal: Journal) -> None:
+        with self._scope:
+            await journal.run()
+        self._stopped.set()
+
+    async def _stop(self) -> None:
+        if self._journal is not None:
+            self._scope.cancel()
+            await self._stopped.wait()
+        await self._backend.disconnect()
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):
+            async with self._lock:
+                self._closed = True
+                await self._stop()
+
+
+class Store:
+    """The contracts, on one database."""
+
+    def __init__(self, connection: _Connection, limits: Limits) -> None:
+        self._source = connection.journal
+        self.submissions = SubmissionStore(self._source, limits)
+        self.completions = CompletionStore(self._source, limits)
+
+    async def backup(self, path: Database) -> None:
+        """Write a consistent copy to a new SQLite file."""
+        journal = await self._source()
+        await journal.flush()
+        await journal.backend.backup(Path(path))
+
+
+@asynccontextmanager
+async def open_store(
+    database: Database,
+    *,
+    read_only: bool = False,
+    lock_timeout: float = 0.0,
+    limits: Limits = _DEFAULT_LIMITS,
+    namespace: str | None = None,
+    environment: Environment | None = None,
+) -> AsyncIterator[Store]:
+    """Open a database as its one owner, or with `read_only` as a reader beside whoever owns it."""
+    environment = environment or Environment()
+    async with open_backend(
+        database, SCHEMA, environment, read_only=read_only, lock_timeout=lock_timeout, namespace=namespace
+    ) as backend:
+        connection = _Connection(backend, environment)
+        try:
+            await connection.journal()
+            yield Store(connection, limits)
+        finally:
+            await connection.close()

@@ -1,0 +1,1 @@
+"""The life of a submission, from admission to its one outcome."""

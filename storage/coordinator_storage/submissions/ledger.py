@@ -1,0 +1,349 @@
+"""One session's unsettled submissions in memory, and every rule for changing them.
+
+The methods do no I/O and read no clock: each takes a transaction, which carries the time, and adds
+the rows that it changed. A refusal returns `None` or `False`, and changes nothing.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+
+import attrs
+
+from ..codec import to_text
+from ..journal import Transaction
+from ..values import dumps
+from .admission import DispatchAdmission, InsertRow, admit_submission_with_backend
+from .records import (
+    DURABILITY_DEFAULT_MAX_ATTEMPTS,
+    DURABILITY_DEFAULT_TIMEOUT_MS,
+    DispatchReceipt,
+    Durability,
+    Failure,
+    Outcome,
+    SubmissionInput,
+)
+from .sequence import Sequence
+from .tables import PAYLOADS, SUBMISSIONS, Excuse, PayloadRow, Reservation, SubmissionRow, obligation_of
+from .transitions import BrokenInvariant, advance
+
+
+@attrs.frozen
+class Verdict:
+    """How a submission ends. `result` is JSON text."""
+
+    outcome: Outcome
+    result: str | None = None
+    failure: Failure | None = None
+
+    @classmethod
+    def reserved_by(cls, row: SubmissionRow) -> "Verdict":
+        record = obligation_of(row).record
+        result = None if record.result_text is None else dumps(record.result_text)
+        return cls.reported(record.outcome, record.error, result)
+
+    @classmethod
+    def reported(cls, outcome: Outcome, error: str | None, result: str | None = None) -> "Verdict":
+        """The verdict of a program that drives the store itself, and gives its errors as text."""
+        if outcome == "completed":
+            return cls(outcome, result)
+        return cls(
+            outcome, None, Failure("aborted" if outcome == "aborted" else "raised", "", error or outcome)
+        )
+
+
+UNREADABLE = Verdict("failed", None, Failure("invalid", "", "the stored payload is not a readable message"))
+
+
+@attrs.define
+class Admission:
+    """One admission's view of the store: what was known of its id beforehand, and what it inserts."""
+
+    receipt: DispatchReceipt | None = None
+    row: SubmissionRow | None = None
+    payload: str | None = None
+    inserted: InsertRow | None = None
+
+    @property
+    def kind(self) -> str | None:
+        known = self.row or self.inserted
+        return known.kind if known else None
+
+    def get_dispatch_receipt(self, _: str) -> DispatchReceipt | None:
+        return self.receipt
+
+    def insert_if_absent(self, row: InsertRow) -> None:
+        if self.row is None:
+            self.inserted, self.payload = row, row.payload
+
+    def get_existing(self, _: str) -> "Admission":
+        return self
+
+    def parse_submission(self, _: object) -> SubmissionRow | None:
+        return self.row
+
+
+class SubmissionLedger:
+    def __init__(self, session_key: str, sequence: Sequence, rows: Iterable[SubmissionRow] = ()) -> None:
+        self.session_key = session_key
+        self._sequence = sequence
+        self.host: SubmissionRow | None = None
+        """The running or terminalizing row."""
+        self.attached: dict[str, SubmissionRow] = {}
+        """The rows that are joining or joined to the host."""
+        self.queue: OrderedDict[str, SubmissionRow] = OrderedDict()
+        for row in rows:
+            if row.status in ("running", "terminalizing"):
+                self.host = row
+            else:
+                (self.queue if row.status == "queued" else self.attached)[row.submission_id] = row
+
+    # Looking
+
+    @property
+    def head(self) -> SubmissionRow | None:
+        return self.host or next(iter(self.queue.values()), None)
+
+    def rows(self) -> Iterator[SubmissionRow]:
+        return chain([self.host] if self.host else [], self.list_attached(), self.queue.values())
+
+    def find(self, submission_id: str) -> SubmissionRow | None:
+        if self.host is not None and self.host.submission_id == submission_id:
+            return self.host
+        return self.queue.get(submission_id) or self.attached.get(submission_id)
+
+    def list_attached(self) -> list[SubmissionRow]:
+        return sorted(self.attached.values(), key=lambda row: row.sequence) if self.attached else []
+
+    def owned(
+        self, submission_id: str, attempt_id: str, *, or_reserved: bool = False
+    ) -> SubmissionRow | None:
+        """The fence: the host, if it is that submission and is running under that attempt."""
+        row = self.host
+        if row is None or row.submission_id != submission_id or row.attempt_id != attempt_id:
+            return None
+        return row if or_reserved or row.status == "running" else None
+
+    def _move(self, tx: Transaction, row: SubmissionRow, move: str) -> None:
+        row.status = advance(row.status, move)
+        tx.put(SUBMISSIONS, row)
+
+    # Admission
+
+    def admit(
+        self,
+        tx: Transaction,
+        input: SubmissionInput,
+        known: Admission | None = None,
+        *,
+        origin: str | None = None,
+        hop_count: int = 0,
+    ) -> SubmissionRow | None:
+        """Queue `input`, or find it admitted already. `known` is what the store holds under its id.
+
+        Returns `None` for a conflict, and for a dispatch whose receipt was retained.
+        """
+        known = known or Admission()
+        admission = admit_submission_with_backend(input, known)
+        if not isinstance(admission, DispatchAdmission):
+            raise BrokenInvariant("admission in memory cannot need a wait")
+        if known.inserted is None:
+            return admission.submission
+        new = known.inserted
+        tx.put(PAYLOADS, PayloadRow(new.submission_id, new.payload))
+        row = SubmissionRow(
+            new.submission_id,
+            self.session_key,
+            0,
+            new.kind,
+            new.accepted_at,
+            len(new.payload),
+            origin,
+            hop_count,
+        )
+        self.enqueue(tx, row)
+        return row
+
+    def enqueue(self, tx: Transaction, row: SubmissionRow) -> None:
+        """Give a row whose payload is stored its place at the back of the queue."""
+        row.sequence = self._sequence.next(tx)
+        self.queue[row.submission_id] = row
+        tx.put(SUBMISSIONS, row)
+
+    def mark_ready(self, tx: Transaction, submission_id: str) -> SubmissionRow | None:
+        row = self.queue.get(submission_id)
+        if row is not None and row.canonical_ready_at is None:
+            row.canonical_ready_at = tx.now
+            tx.put(SUBMISSIONS, row)
+        return row
+
+    # Attempts
+
+    def claim(
+        self, tx: Transaction, submission_id: str, attempt_id: str, owner_id: str, lease_expires_at: int
+    ) -> SubmissionRow | None:
+        row = self.head
+        if self.host or not row or row.submission_id != submission_id or row.canonical_ready_at is None:
+            return None
+        self.host = self.queue.pop(submission_id)
+        row.attempt_id, row.owner_id, row.lease_expires_at = attempt_id, owner_id, lease_expires_at
+        row.started_at = tx.now
+        row.attempt_count += 1
+        row.max_retry = DURABILITY_DEFAULT_MAX_ATTEMPTS
+        row.timeout_at = row.timeout_at or tx.now + DURABILITY_DEFAULT_TIMEOUT_MS
+        self._move(tx, row, "claim")
+        return row
+
+    def apply_input(self, tx: Transaction, host: SubmissionRow, durability: Durability | None) -> None:
+        if host.input_applied_at is None:
+            host.input_applied_at = tx.now
+            host.max_retry = durability.max_retry if durability else DURABILITY_DEFAULT_MAX_ATTEMPTS
+            host.timeout_at = durability.timeout_at if durability else tx.now + DURABILITY_DEFAULT_TIMEOUT_MS
+            tx.put(SUBMISSIONS, host)
+
+    def request_recovery(self, tx: Transaction, host: SubmissionRow) -> None:
+        if host.recovery_requested_at is None:
+            host.recovery_requested_at = tx.now
+            tx.put(SUBMISSIONS, host)
+
+    def replace_attempt(
+        self, tx: Transaction, host: SubmissionRow, attempt_id: str, lease: tuple[str, int] | None
+    ) -> None:
+        """Hand the host to a new attempt, and use up the old one's excuse."""
+        if host.excuse is not None:
+            host.excused_attempts += 1
+        self._restart_clock(tx, host)
+        host.attempt_id = attempt_id
+        host.attempt_count += 1
+        host.started_at = tx.now
+        host.recovery_requested_at = None
+        if lease is not None:
+            host.owner_id, host.lease_expires_at = lease
+        self._move(tx, host, "replace the attempt")
+
+    def requeue(self, tx: Transaction, host: SubmissionRow) -> bool:
+        if host.input_applied_at is not None or any(row.status == "joined" for row in self.attached.values()):
+            return False
+        host.attempt_id = host.owner_id = host.started_at = host.recovery_requested_at = None
+        host.lease_expires_at = 0
+        self._move(tx, host, "requeue")
+        self.host = None
+        self.revert(tx, self.list_attached())
+        self._return_to_queue([host])
+        return True
+
+    def renew_lease(self, tx: Transaction, host: SubmissionRow, expires_at: int) -> None:
+        host.lease_expires_at = expires_at
+        tx.put(SUBMISSIONS, host)
+
+    def excuse(
+        self, tx: Transaction, host: SubmissionRow, excuse: Excuse | None, time_left_ms: int | None
+    ) -> None:
+        """Stop the host's clock, and with an excuse make this attempt free should it be interrupted."""
+        host.excuse, host.time_left_ms = excuse, time_left_ms
+        if excuse is not None:
+            host.lease_expires_at = 0
+        tx.put(SUBMISSIONS, host)
+
+    def withdraw_excuse(self, tx: Transaction, host: SubmissionRow, lease_expires_at: int) -> None:
+        """The attempt has stopped waiting, and runs on."""
+        self._restart_clock(tx, host)
+        self.renew_lease(tx, host, lease_expires_at)
+
+    def _restart_clock(self, tx: Transaction, host: SubmissionRow) -> None:
+        if host.time_left_ms is not None:
+            host.timeout_at = tx.now + host.time_left_ms
+        host.excuse = host.time_left_ms = None
+
+    # Aborts
+
+    def request_abort(self, tx: Transaction, rows: Iterable[SubmissionRow]) -> list[str]:
+        """Stamp the rows, and return the ids of those that are queued or running.
+
+        An attached row is stamped too, so that it inherits the abort if it returns to the queue.
+        """
+        ids = []
+        for row in rows:
+            if row.status != "terminalizing" and row.abort_requested_at is None:
+                row.abort_requested_at = tx.now
+                tx.put(SUBMISSIONS, row)
+            if row.status in ("queued", "running"):
+                ids.append(row.submission_id)
+        return ids
+
+    # Joins
+
+    def claim_for_join(self, tx: Transaction, host: SubmissionRow, row: SubmissionRow) -> None:
+        self.attached[row.submission_id] = self.queue.pop(row.submission_id)
+        row.joined_into = host.submission_id
+        self._move(tx, row, "claim for a join")
+
+    def finalize_join(self, tx: Transaction, row: SubmissionRow) -> None:
+        row.input_applied_at = tx.now
+        self._move(tx, row, "finalize the join")
+
+    def revert(self, tx: Transaction, rows: Collection[SubmissionRow]) -> None:
+        for row in rows:
+            del self.attached[row.submission_id]
+            row.joined_into = row.input_applied_at = None
+            self._move(tx, row, "revert")
+        if rows:
+            self._return_to_queue(rows)
+
+    def _return_to_queue(self, rows: Collection[SubmissionRow]) -> None:
+        in_order = sorted([*rows, *self.queue.values()], key=lambda row: row.sequence)
+        self.queue = OrderedDict((row.submission_id, row) for row in in_order)
+
+    # Endings
+
+    def reserve(self, tx: Transaction, host: SubmissionRow, reservation: Reservation) -> bool:
+        text = to_text(reservation)
+        if host.status == "terminalizing":
+            return host.reservation == text
+        if host.kind != "direct":
+            return False
+        host.reservation = text
+        self._move(tx, host, "reserve")
+        return True
+
+    def settle(self, tx: Transaction, row: SubmissionRow, verdict: Verdict) -> list[SubmissionRow]:
+        """End `row`, and return it with the joined rows that ended with it. Joining rows go back."""
+        settled = [row]
+        if row is self.host:
+            self.host = None
+            if self.attached:
+                self.revert(
+                    tx, [joining for joining in self.attached.values() if joining.status == "joining"]
+                )
+                settled += self.list_attached()
+        failure = None if verdict.failure is None else dumps(attrs.asdict(verdict.failure))
+        row.result = verdict.result
+        for ending in settled:
+            self.queue.pop(ending.submission_id, None)
+            self.attached.pop(ending.submission_id, None)
+            ending.outcome, ending.failure, ending.settled_at = verdict.outcome, failure, tx.now
+            ending.excuse = ending.time_left_ms = None
+            self._move(tx, ending, "settle")
+        return settled
+
+
+def may_join(
+    host: SubmissionRow,
+    host_input: SubmissionInput | None,
+    row: SubmissionRow,
+    input: SubmissionInput | None,
+    agent: str,
+) -> bool:
+    """Say whether the running host may absorb this queued row. A walk stops at the first that it may not."""
+    return (
+        host_input is not None
+        and input is not None
+        and host_input.join_while_busy
+        and input.join_while_busy
+        and host.abort_requested_at is None
+        and row.abort_requested_at is None
+        and row.canonical_ready_at is not None
+        and input.agent == agent
+        and input.instance_uid == host_input.instance_uid
+        and input.reply_to == host_input.reply_to
+    )

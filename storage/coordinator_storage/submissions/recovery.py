@@ -1,0 +1,54 @@
+"""What to do about a running row that no live attempt stands behind. Pure, like the ledger."""
+
+import enum
+
+from .records import Durability
+from .tables import SubmissionRow
+
+SUSPECT_AFTER_INTERRUPTIONS = 3
+
+
+class Recovery(enum.Enum):
+    FINALIZE = "finalize"
+    ABORT = "abort"
+    EXHAUSTED = "exhausted"
+    TIMED_OUT = "timed_out"
+    RESUME = "resume"
+    REQUEUE = "requeue"
+
+
+def interruptions(row: SubmissionRow) -> int:
+    """The attempts that count against the budget, the present one being over."""
+    return row.attempt_count - row.excused_attempts - (row.excuse is not None)
+
+
+def is_suspect(row: SubmissionRow) -> bool:
+    """Say whether this message may be what keeps killing the process."""
+    return row.excuse is None and interruptions(row) >= SUSPECT_AFTER_INTERRUPTIONS
+
+
+def presumed_dead_at(row: SubmissionRow, marker_created_at: int | None, lease_ms: int) -> int:
+    """The first time at which an attempt that is not live here counts as interrupted."""
+    if row.recovery_requested_at is not None or row.excuse is not None:
+        return 0
+    return max(row.lease_expires_at, 0 if marker_created_at is None else marker_created_at + lease_ms) + 1
+
+
+def deadline(row: SubmissionRow, durability: Durability | None, now: int) -> int:
+    """When the turn times out. The input's own deadline is absolute; any other can stand still."""
+    if durability is not None:
+        return durability.timeout_at
+    return row.timeout_at if row.time_left_ms is None else now + row.time_left_ms
+
+
+def decide(row: SubmissionRow, durability: Durability | None, now: int) -> Recovery:
+    """Decide for an interrupted host. The first match wins."""
+    if row.status == "terminalizing":
+        return Recovery.FINALIZE
+    if row.abort_requested_at is not None:
+        return Recovery.ABORT
+    if interruptions(row) >= (durability.max_retry if durability else row.max_retry):
+        return Recovery.EXHAUSTED
+    if deadline(row, durability, now) <= now:
+        return Recovery.TIMED_OUT
+    return Recovery.REQUEUE if row.input_applied_at is None else Recovery.RESUME
