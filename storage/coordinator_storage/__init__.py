@@ -18,6 +18,19 @@ from .completions.records import (
 )
 from .completions.registry import ProviderRegistry
 from .completions.store import CompletionStore
+from .directory.addresses import Address
+from .directory.records import (
+    Capabilities,
+    DeliveryOutcome,
+    DeliveryRecord,
+    DirectoryEntry,
+    Envelope,
+    HeldMessageRecord,
+    IdleSubscriptionRecord,
+    NameLeaseRecord,
+    ProcessIdentity,
+)
+from .directory.store import DirectoryStore
 from .environment import Environment
 from .errors import (
     Busy,
@@ -71,10 +84,12 @@ __all__ = [
     "DURABILITY_DEFAULT_MAX_ATTEMPTS",
     "DURABILITY_DEFAULT_TIMEOUT_MS",
     "LEASE_DURATION_MS",
+    "Address",
     "AdmissionBackend",
     "AttemptMarker",
     "AttemptRef",
     "Busy",
+    "Capabilities",
     "ClaimRef",
     "Closed",
     "CompletionAbandonInput",
@@ -92,11 +107,18 @@ __all__ = [
     "CompletionTarget",
     "Conflict",
     "CoordinatorError",
+    "DeliveryOutcome",
+    "DeliveryRecord",
+    "DirectoryEntry",
+    "DirectoryStore",
     "DispatchAdmission",
     "DispatchInput",
     "DispatchReceipt",
     "Durability",
+    "Envelope",
     "Environment",
+    "HeldMessageRecord",
+    "IdleSubscriptionRecord",
     "IncompatibleDatabase",
     "InsertRow",
     "InvalidInput",
@@ -104,8 +126,10 @@ __all__ = [
     "Limits",
     "Locked",
     "Message",
+    "NameLeaseRecord",
     "NotFound",
     "PayloadContext",
+    "ProcessIdentity",
     "ProviderRegistry",
     "Route",
     "SettledRecord",

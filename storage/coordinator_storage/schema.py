@@ -1,6 +1,7 @@
 """The stored format: every table, its version, and the way up from each older one."""
 
 from .completions import tables as completions
+from .directory import tables as directory
 from .journal import Schema
 from .outbox import debts
 from .sessions import tables as sessions
@@ -14,6 +15,7 @@ SCHEMA = Schema(
         *calls.TABLES,
         *debts.TABLES,
         *completions.TABLES,
+        *directory.TABLES,
     ),
     version=1,
     migrations={},

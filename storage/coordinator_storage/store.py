@@ -7,6 +7,7 @@ from pathlib import Path
 import trio
 
 from .completions.store import CompletionStore
+from .directory.store import DirectoryStore
 from .environment import Environment
 from .errors import Closed
 from .journal import Backend, Database, Journal, open_backend
@@ -70,6 +71,7 @@ class Store:
         self._source = connection.journal
         self.submissions = SubmissionStore(self._source, limits)
         self.completions = CompletionStore(self._source, limits)
+        self.directory = DirectoryStore(self._source, limits)
 
     async def backup(self, path: Database) -> None:
         """Write a consistent copy to a new SQLite file."""

@@ -1,0 +1,138 @@
+"""Every rule for changing the directory's rows. There is no policy here: that is the router's.
+
+Sessions share these rows, so nothing is kept. Each rule takes them as `Journal.look` has just
+returned them, and its caller submits with no await in between.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from ..codec import to_text
+from ..errors import Conflict
+from ..journal import Query, Transaction
+from .addresses import Address
+from .records import (
+    DeliveryRecord,
+    DirectoryEntry,
+    HeldMessageRecord,
+    IdleSubscriptionRecord,
+    NameLeaseRecord,
+)
+from .tables import (
+    CLAIMS,
+    DELIVERIES,
+    ENTRIES,
+    HELD_ENVELOPES,
+    HOLDS,
+    LEASES,
+    SUBSCRIPTIONS,
+    ClaimRow,
+    DeliveryRow,
+    EntryRow,
+    HeldEnvelopeRow,
+    HoldRow,
+    LeaseRow,
+    SubscriptionRow,
+    holder_of,
+    to_us,
+)
+
+
+def put_entry(tx: Transaction, entry: DirectoryEntry) -> None:
+    tx.put(ENTRIES, EntryRow(entry.address, entry.tenant, entry.parent_address, to_text(entry)))
+
+
+# Held mail
+
+
+def hold(tx: Transaction, mailbox: Sequence[HoldRow], record: HeldMessageRecord) -> None:
+    """A message that is in the mailbox already stays as it is."""
+    if any(row.message_id == record.message_id for row in mailbox):
+        return
+    key = (record.receiver, record.message_id)
+    position = max((row.position for row in mailbox), default=0) + 1
+    tx.put(HOLDS, HoldRow(*key, record.held_at, position, record.kind, record.expires_at, record.reason))
+    tx.put(HELD_ENVELOPES, HeldEnvelopeRow(*key, to_text(record.message)))
+
+
+def drop_holds(tx: Transaction, rows: Iterable[HoldRow]) -> None:
+    for row in rows:
+        tx.delete(HOLDS, row.receiver, row.message_id)
+        tx.delete(HELD_ENVELOPES, row.receiver, row.message_id)
+
+
+# Deliveries
+
+
+def put_delivery(tx: Transaction, record: DeliveryRecord) -> None:
+    updated_us, outcome = to_us(record.updated_at), record.outcome
+    row = DeliveryRow(
+        record.message_id,
+        record.to_generation,
+        record.claimed_by,
+        updated_us,
+        None if outcome is None else updated_us,
+        None if outcome is None else to_text(outcome),
+        to_text(record.message),
+    )
+    tx.put(DELIVERIES, row)
+    if record.claimed_by is not None and outcome is None:
+        tx.put(CLAIMS, ClaimRow(record.message_id, record.message.to))
+    else:
+        tx.delete(CLAIMS, record.message_id)
+
+
+def claim_delivery(tx: Transaction, known: Sequence[DeliveryRow], record: DeliveryRecord) -> bool:
+    """Compare and set: only a delivery with neither a claim nor a receipt can be claimed."""
+    if any(row.claimed_by is not None or row.outcome is not None for row in known):
+        return False
+    put_delivery(tx, record)
+    return True
+
+
+# Idle subscriptions
+
+
+def subscribe(tx: Transaction, record: IdleSubscriptionRecord) -> None:
+    tx.put(SUBSCRIPTIONS, SubscriptionRow(**attrs.asdict(record)))
+
+
+# Names
+
+
+def owner_of(address: str) -> str:
+    """A child's name is leased within the session that owns it. A session's has no owner."""
+    parsed = Address.parse(address)
+    return "" if parsed.child_id is None else parsed.session_id
+
+
+def rivals_of(record: NameLeaseRecord) -> Query[LeaseRow]:
+    """The read whose answer `claim_name` takes."""
+    return holder_of(record.name, record.tenant, owner_of(record.address))
+
+
+def claim_name(tx: Transaction, holders: Sequence[LeaseRow], record: NameLeaseRecord) -> None:
+    """A holder that claims its name again replaces its lease."""
+    if record.released_at is None:
+        for holder in holders:
+            if holder.address != record.address:
+                raise Conflict(f"the name {record.name!r} is held by {holder.address}; choose another")
+            tx.delete(LEASES, holder.address, holder.name, holder.generation)
+    row = LeaseRow(
+        record.address,
+        record.name,
+        record.generation,
+        record.tenant or "",
+        owner_of(record.address),
+        to_us(record.claimed_at),
+        None if record.released_at is None else to_us(record.released_at),
+    )
+    tx.put(LEASES, row)
+
+
+def release_names(tx: Transaction, leases: Iterable[LeaseRow], released_us: int) -> None:
+    for row in leases:
+        if row.released_us is None:
+            row.released_us = released_us
+            tx.put(LEASES, row)

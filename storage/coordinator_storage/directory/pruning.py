@@ -1,0 +1,51 @@
+"""Dropping old receipts and released names, a page to a commit."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..journal import Condition, Journal, Lookup, Query
+from .tables import DELIVERIES, HOLDS, LEASES
+
+
+async def prune_receipts(journal: Journal, before_us: int) -> int:
+    """A claim without a receipt stays, and so does the receipt of a message that is still held."""
+    order = ("receipted_us", "message_id")
+    old: list[Condition] = [("receipted_us", "is not", None), ("receipted_us", "<", before_us)]
+    after: Sequence[Condition] = ()
+    size, dropped = journal.environment.tuning.page_rows, 0
+    await journal.flush()
+    while True:
+        query = Query(DELIVERIES, [*old, *after], order, limit=size, index="deliveries_by_age", columns=order)
+        page: list[Any] = await journal.select(query)
+        if not page:
+            return dropped
+        ids = [message_id for _, message_id in page]
+        holds, *current = await journal.look(
+            Query(HOLDS, [("message_id", "in", ids)], index="holds_by_id"),
+            *(Lookup(DELIVERIES, (message_id,)) for message_id in ids),
+        )
+        held = {row.message_id for row in holds}
+        tx = journal.begin()
+        for row in (row for rows in current for row in rows):
+            if row.message_id not in held and DELIVERIES.matches(DELIVERIES.pack(row), old):
+                tx.delete(DELIVERIES, row.message_id)
+        dropped += len(tx.changes)
+        await journal.commit(tx)
+        after = [(order, ">", tuple(page[-1]))]
+
+
+async def prune_leases(journal: Journal, before_us: int) -> int:
+    """A lease that is held stays."""
+    old: list[Condition] = [("released_us", "is not", None), ("released_us", "<", before_us)]
+    query = Query(LEASES, old, limit=journal.environment.tuning.page_rows, index="leases_released")
+    dropped = 0
+    await journal.flush()
+    while page := await journal.select(query):
+        current = await journal.look(*(Lookup(LEASES, (r.address, r.name, r.generation)) for r in page))
+        tx = journal.begin()
+        for row in (row for rows in current for row in rows):
+            if LEASES.matches(LEASES.pack(row), old):
+                tx.delete(LEASES, row.address, row.name, row.generation)
+        dropped += len(tx.changes)
+        await journal.commit(tx)
+    return dropped

@@ -1,0 +1,231 @@
+"""How the directory is stored, and the indexed reads that its rules need."""
+
+from datetime import UTC, datetime, timedelta
+
+import attrs
+
+from ..codec import from_text
+from ..journal import Condition, Index, Query, Table
+from .records import (
+    DeliveryOutcome,
+    DeliveryRecord,
+    DirectoryEntry,
+    Envelope,
+    HeldMessageRecord,
+    HoldKind,
+    IdleSubscriptionRecord,
+    NameLeaseRecord,
+)
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+def to_us(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND
+
+
+def from_us(microseconds: int) -> datetime:
+    return _EPOCH + microseconds * _MICROSECOND
+
+
+@attrs.define
+class EntryRow:
+    address: str
+    tenant: str | None
+    parent_address: str | None
+    entry: str
+
+    def record(self) -> DirectoryEntry:
+        return from_text(self.entry, DirectoryEntry)
+
+
+@attrs.define
+class CursorRow:
+    address: str
+    cursor: str
+
+
+@attrs.define
+class HoldRow:
+    receiver: str
+    message_id: str
+    held_at: int
+    position: int
+    """It orders the holds of one millisecond."""
+    kind: HoldKind
+    expires_at: int | None
+    reason: str
+
+    def record(self, envelope: str) -> HeldMessageRecord:
+        fields = attrs.asdict(self)
+        del fields["position"]
+        return HeldMessageRecord(message=from_text(envelope, Envelope), **fields)
+
+
+@attrs.define
+class HeldEnvelopeRow:
+    """Kept apart, so that counting a mailbox reads no bodies."""
+
+    receiver: str
+    message_id: str
+    envelope: str
+
+
+@attrs.define
+class DeliveryRow:
+    message_id: str
+    to_generation: int
+    claimed_by: str | None
+    updated_us: int
+    receipted_us: int | None
+    outcome: str | None
+    envelope: str
+
+    @property
+    def receipt(self) -> DeliveryOutcome | None:
+        return None if self.outcome is None else from_text(self.outcome, DeliveryOutcome)
+
+    def record(self) -> DeliveryRecord:
+        return DeliveryRecord(
+            message_id=self.message_id,
+            message=from_text(self.envelope, Envelope),
+            to_generation=self.to_generation,
+            claimed_by=self.claimed_by,
+            outcome=self.receipt,
+            updated_at=from_us(self.updated_us),
+        )
+
+
+@attrs.define
+class ClaimRow:
+    """It is there for as long as a delivery is claimed and has no receipt."""
+
+    message_id: str
+    receiver: str
+
+
+@attrs.define
+class SubscriptionRow:
+    message_id: str
+    subscriber: str
+    subscriber_generation: int
+    target: str
+    target_generation: int
+    created_at: int
+    expires_at: int
+    hop_count: int
+
+    def record(self) -> IdleSubscriptionRecord:
+        return IdleSubscriptionRecord(**attrs.asdict(self))
+
+
+@attrs.define
+class LeaseRow:
+    address: str
+    name: str
+    generation: int
+    tenant: str
+    owner: str
+    """With `tenant`, the scope in which the name has one holder. Each is empty where there is none."""
+    claimed_us: int
+    released_us: int | None
+
+    def record(self) -> NameLeaseRecord:
+        return NameLeaseRecord(
+            name=self.name,
+            address=self.address,
+            generation=self.generation,
+            tenant=self.tenant or None,
+            claimed_at=from_us(self.claimed_us),
+            released_at=None if self.released_us is None else from_us(self.released_us),
+        )
+
+
+ENTRIES = Table(
+    "directory_entries",
+    EntryRow,
+    large=True,
+    indexes=[Index("entries_by_parent", ("parent_address",), where=("parent_address", "is not", None))],
+)
+CURSORS = Table("cursors", CursorRow, large=True)
+HOLDS = Table(
+    "holds",
+    HoldRow,
+    key=2,
+    large=True,
+    indexes=[
+        Index("holds_by_id", ("message_id",)),
+        Index("holds_by_expiry", ("expires_at",), where=("expires_at", "is not", None)),
+    ],
+)
+HELD_ENVELOPES = Table("held_envelopes", HeldEnvelopeRow, key=2, large=True)
+DELIVERIES = Table(
+    "deliveries",
+    DeliveryRow,
+    large=True,
+    indexes=[
+        Index("deliveries_by_age", ("receipted_us", "message_id"), where=("receipted_us", "is not", None))
+    ],
+)
+CLAIMS = Table("delivery_claims", ClaimRow, indexes=[Index("claims_by_receiver", ("receiver",))])
+SUBSCRIPTIONS = Table(
+    "subscriptions",
+    SubscriptionRow,
+    indexes=[
+        Index("subscriptions_by_target", ("target",)),
+        Index("subscriptions_by_subscriber", ("subscriber",)),
+        Index("subscriptions_by_expiry", ("expires_at",)),
+    ],
+)
+LEASES = Table(
+    "name_leases",
+    LeaseRow,
+    key=3,
+    indexes=[
+        Index("leases_by_name", ("name", "tenant", "owner")),
+        Index("leases_held", ("name", "tenant", "owner"), where=("released_us", "is", None)),
+        Index("leases_released", ("released_us",), where=("released_us", "is not", None)),
+    ],
+)
+
+TABLES = (ENTRIES, CURSORS, HOLDS, HELD_ENVELOPES, DELIVERIES, CLAIMS, SUBSCRIPTIONS, LEASES)
+
+_HELD: Condition = ("released_us", "is", None)
+
+
+def holds_of(receiver: str) -> Query[HoldRow]:
+    return Query(HOLDS, [("receiver", "=", receiver)], ("held_at", "position"))
+
+
+def claims_on(receiver: str) -> Query[ClaimRow]:
+    return Query(CLAIMS, [("receiver", "=", receiver)], index="claims_by_receiver")
+
+
+def subscriptions_to(target: str) -> Query[SubscriptionRow]:
+    order = ("created_at", "message_id")
+    return Query(SUBSCRIPTIONS, [("target", "=", target)], order, index="subscriptions_by_target")
+
+
+def subscriptions_of(subscriber: str) -> Query[SubscriptionRow]:
+    return Query(SUBSCRIPTIONS, [("subscriber", "=", subscriber)], index="subscriptions_by_subscriber")
+
+
+def held_leases() -> Query[LeaseRow]:
+    return Query(LEASES, [_HELD], ("name", "tenant", "owner"), index="leases_held")
+
+
+def leases_held_by(address: str) -> Query[LeaseRow]:
+    return Query(LEASES, [("address", "=", address), _HELD])
+
+
+def _in_scope(name: str, tenant: str | None, owner: str) -> list[Condition]:
+    return [("name", "=", name), ("tenant", "=", tenant or ""), ("owner", "=", owner)]
+
+
+def holder_of(name: str, tenant: str | None, owner: str) -> Query[LeaseRow]:
+    return Query(LEASES, [*_in_scope(name, tenant, owner), _HELD], index="leases_held")
+
+
+def any_lease_of(name: str, tenant: str | None, owner: str) -> Query[LeaseRow]:
+    return Query(LEASES, _in_scope(name, tenant, owner), limit=1, index="leases_by_name")
