@@ -1,15 +1,42 @@
 """Fixtures that every part of the suite shares."""
 
+import os
+
 import pytest
 
+from .postgres_server import find_binaries, run_server
 
-@pytest.fixture(params=["memory", "sqlite"])
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A server of this test process's own, started when a test first needs it."""
+    if find_binaries() is None:
+        reason = "no Postgres server is installed (on Debian: apt-get install postgresql)"
+        if os.environ.get("REQUIRE_POSTGRES") == "1":
+            pytest.fail(f"{reason}, and REQUIRE_POSTGRES=1 forbids skipping", pytrace=False)
+        pytest.skip(reason)
+    with run_server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_database(postgres_server):
+    """The URL of an empty Postgres database."""
+    with postgres_server.database() as url:
+        yield url
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def database(request, tmp_path):
     """The name of an empty database, once for each backend."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_server").emptied_database()
     return ":memory:" if request.param == "memory" else str(tmp_path / "test.db")
 
 
-@pytest.fixture(params=["sqlite"])
+@pytest.fixture(params=["sqlite", "postgres"])
 def durable_database(request, tmp_path):
-    """Like `database`, for the backends that can be closed and opened again."""
+    """Like `database`, for the backends that can be closed and opened again. Nothing has opened it yet."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_database")
     return str(tmp_path / "test.db")

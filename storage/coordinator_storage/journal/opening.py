@@ -1,6 +1,7 @@
 """From the name of a database to a backend that we own."""
 
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeAlias
@@ -17,6 +18,24 @@ from .tables import Schema
 Database: TypeAlias = str | os.PathLike[str]
 
 _LOCK_POLL_SECONDS = 0.1
+# Taken for a path, a mistyped URL or a libpq connection string would show its password in errors.
+_MEANT_FOR_A_SERVER = re.compile(r"://|^\s*postgres(ql)?(\+\w+)?:|(^|\s)password\s*=", re.IGNORECASE)
+
+
+def is_postgres(database: Database) -> bool:
+    return isinstance(database, str) and database.startswith(("postgresql://", "postgres://"))
+
+
+def _postgres_backend(
+    url: str, schema: Schema, environment: Environment, read_only: bool, namespace: str | None
+) -> Backend:
+    try:
+        from .postgres import PostgresBackend
+    except ImportError as error:
+        raise InvalidInput(
+            "a postgresql:// URL needs the postgres extra: pip install 'session-coordinator[postgres]'"
+        ) from error
+    return PostgresBackend(url, namespace, schema, environment, read_only=read_only)
 
 
 def _choose_backend(
@@ -25,8 +44,10 @@ def _choose_backend(
     if not isinstance(database, str | os.PathLike) or not os.fspath(database):
         raise InvalidInput('database must be a path, ":memory:" or a postgresql:// URL')
     name = os.fspath(database)
-    if "://" in name:
-        raise InvalidInput('database must be a path or ":memory:"')
+    if is_postgres(name):
+        return _postgres_backend(name, schema, environment, read_only, namespace)
+    if _MEANT_FOR_A_SERVER.search(name):
+        raise InvalidInput("a database's URL must be a string that starts with postgresql://")
     if namespace is not None:
         raise InvalidInput("namespace is for Postgres; with SQLite, give each coordinator its own file")
     if name == ":memory:":

@@ -1,0 +1,156 @@
+"""A namespace as a backend. An owner has three connections: for commits, for reads and for its heartbeat."""
+
+import math
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import chain
+from pathlib import Path
+
+import attrs
+import trio
+
+from ...environment import Environment
+from ...errors import IncompatibleDatabase, Locked, NotFound, Unavailable
+from ..changes import Batch
+from ..sql import as_query
+from ..tables import Read, Schema, Values
+from ..transfer import read_pages, write_new_file
+from . import layout
+from .address import parse_address
+from .connection import Connection, statement
+from .ownership import Ownership
+from .reading import Reader, open_reading
+from .statements import batch_statements, select
+
+
+class PostgresBackend:
+    def __init__(
+        self, url: str, namespace: str | None, schema: Schema, environment: Environment, *, read_only: bool
+    ) -> None:
+        address = parse_address(url, namespace)
+        if not read_only:
+            # Of several hosts, an owner must not read from one that lags.
+            parameters = address.parameters | {"target_session_attrs": "primary"}
+            address = attrs.evolve(address, parameters=parameters)
+        self.read_only = read_only
+        self._address = address
+        self._schema = schema
+        self._environment = environment
+        self._ownership = Ownership(address, schema, environment)
+        self._is_standing_by = False
+        self._writer: Connection | None = None
+        self._reader: Reader | None = None
+
+    @property
+    def predecessor_is_gone(self) -> bool:
+        return self._ownership.predecessor_is_gone
+
+    @asynccontextmanager
+    async def _own_reader(self) -> AsyncIterator[Connection]:
+        connection = await open_reading(self._address, self._environment)
+        try:
+            yield connection
+        finally:
+            connection.close()
+
+    async def _stored_format(self) -> int:
+        async with self._own_reader() as connection:
+            return await layout.stored_format(connection, self._address, self._schema)
+
+    async def acquire(self) -> None:
+        if self.read_only:
+            if not await self._stored_format():
+                raise NotFound(f"there is no {self._address}")
+            return
+        try:
+            await self._ownership.claim()
+        except Locked:
+            self._is_standing_by = True
+            raise
+        except Unavailable as error:
+            # A restart of the server must not end a standby's wait.
+            if self._is_standing_by:
+                raise Locked(f"{self._address} was in use when last seen, and now {error}") from None
+            raise
+
+    async def connect(self) -> None:
+        await self.disconnect()
+        if not self.read_only:
+            await self._open_writer()
+        elif (stored := await self._stored_format()) != self._schema.version:
+            state = f"has the older format {stored}" if stored else "is empty"
+            raise IncompatibleDatabase(f"{self._address} {state}; open it for writing once, to set it up")
+        self._reader = Reader(self._address, self._environment)
+
+    async def _open_writer(self) -> None:
+        # The claim waits out any commit whose answer was lost, and its own sync covers that one too.
+        await self._ownership.claim()
+        self._writer = await Connection.open(self._address, self._environment, {})
+        if (stored := self._ownership.stored_format) != self._schema.version:
+            # Locked outright, the row keeps standbys waiting through an upgrade of any length.
+            lock = statement("lock table coordinator_owner")
+            steps = [lock, self._ownership.fence, *layout.upgrade(self._schema, stored)]
+            await self._writer.run(steps, deadline=math.inf)
+            await self._ownership.claim()
+
+    def _writing(self) -> Connection:
+        # It is never reopened in passing: the server may have been replaced by one that has lost commits.
+        if self._writer is None or self._writer.is_broken:
+            raise Unavailable(f"the connection to {self._address} was lost")
+        return self._writer
+
+    async def commit(self, batch: Batch) -> None:
+        with trio.CancelScope(shield=True):
+            await self._writing().run(chain([self._ownership.fence], batch_statements(batch)))
+
+    async def load(self, batches: AsyncIterable[Batch]) -> None:
+        """Apply any number of batches as one commit."""
+        writer = self._writing()
+        try:
+            await writer.run([statement("begin"), self._ownership.fence])
+            async for batch in batches:
+                await writer.run(batch_statements(batch))
+            await writer.run([statement("commit")])
+        except BaseException:
+            writer.close()
+            raise
+
+    async def read(self, reads: Sequence[Read]) -> list[list[Values]]:
+        if self._reader is None:
+            raise Unavailable(f"{self._address} is not open")
+        return await self._reader.read(reads)
+
+    async def guard_ownership(self) -> None:
+        if self.read_only:
+            await trio.sleep_forever()
+        try:
+            while True:
+                await self._ownership.beat()
+                self._writing()
+        except Unavailable:
+            # Whoever waits on a hung connection must stop now, too.
+            await self.disconnect()
+            raise
+
+    async def check_integrity(self) -> list[str]:
+        async with self._own_reader() as connection:
+            return await layout.complaints(connection, self._schema)
+
+    async def backup(self, path: Path) -> None:
+        async with self._own_reader() as connection:
+
+            async def read(reads: Sequence[Read]) -> list[list[Values]]:
+                return await connection.run(select(as_query(one)) for one in reads)
+
+            await connection.run([statement("begin"), statement("select format from coordinator_owner")])
+            pages = read_pages(read, self._schema, self._environment)
+            await write_new_file(path, pages, self._schema, self._environment)
+
+    async def disconnect(self) -> None:
+        for connection in (self._reader, self._writer):
+            if connection is not None:
+                connection.close()
+        self._reader = self._writer = None
+
+    async def release(self) -> None:
+        await self._ownership.release()

@@ -1,0 +1,185 @@
+"""One connection, which sends any number of statements in one round trip and never waits for ever.
+
+libpq runs on the loop, in its non-blocking pipeline mode, and only the waiting is offloaded.
+Deadlines are on the real monotonic clock, because the server's time passes whatever trio's does.
+"""
+
+import math
+import select
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+import psycopg
+import trio
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus, Format
+
+from ...environment import Environment
+from ...errors import Unavailable
+from ..tables import Values
+from .address import Address
+from .encoding import Decoder, encode
+
+Statement: TypeAlias = tuple[str, Sequence[bytes | None]]
+"""SQL, and its parameters in binary. The SQL gives each one's type with a cast."""
+
+_POLL_MS = 50
+_SILENT_TAKEOVERS = 3
+
+_SETTINGS = {
+    "default_transaction_isolation": "read committed",
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "idle_session_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    # Every statement is written for an index. A plan made while a table is small must stay good.
+    "plan_cache_mode": "force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+}
+_SET = "select set_config($1::text, $2::text, false)"
+# Any level but `off` syncs the server's own disk, and the choice among them is the operator's.
+_KEEP_COMMITS_DURABLE = """select set_config('synchronous_commit',
+    coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), false)"""
+
+
+def statement(sql: str, *values: str | int | None) -> Statement:
+    return sql, [encode(value) for value in values]
+
+
+class Refused(Unavailable):
+    """The server answered with an error."""
+
+    sqlstate = ""
+
+
+class Connection:
+    """It runs one round trip at a time, and is closed for good by any that does not succeed."""
+
+    def __init__(self, connection: psycopg.Connection[Any], address: Address, environment: Environment):
+        self._connection = connection
+        self._libpq = connection.pgconn
+        self._address = address
+        self._environment = environment
+        self._decoder = Decoder()
+        self._prepared: dict[str, bytes] = {}
+        self._poller = select.poll()
+        self._busy = False
+        self._closed = False
+        self._libpq.enter_pipeline_mode()
+
+    @classmethod
+    async def open(cls, address: Address, environment: Environment, settings: Mapping[str, str]) -> Self:
+        opened = await environment.offload(partial(_connect, address))
+        if isinstance(opened, str):
+            raise Unavailable(f"cannot connect to {address}: {opened}")
+        connection = cls(opened, address, environment)
+        settings = {**_SETTINGS, "search_path": f'"{address.schema_name}"', **settings}
+        await connection.run(
+            [statement(_KEEP_COMMITS_DURABLE), *(statement(_SET, *setting) for setting in settings.items())]
+        )
+        return connection
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it is closed at either end, as far as can be told without a round trip."""
+        if not (self._closed or self._busy):
+            try:
+                self._poller.register(self._libpq.socket, select.POLLIN)
+                while self._poller.poll(0):
+                    self._libpq.consume_input()
+            except psycopg.Error:
+                self.close()
+        return self._closed
+
+    def close(self) -> None:
+        """A round trip that is under way fails within a poll, and then closes the socket itself."""
+        self._closed = True
+        if not self._busy:
+            self._connection.close()
+
+    async def run(
+        self, statements: Iterable[Statement], *, deadline: float | None = None
+    ) -> list[list[Values]]:
+        """Run the statements as one transaction, and return the rows of each that selects any columns.
+
+        Without a `deadline`, it gives up once the server has been silent for long.
+        """
+        if self._closed or self._busy:
+            raise self._failure("the connection is closed" if self._closed else "the connection is in use")
+        self._busy = True
+        try:
+            self._send(statements)
+            return await self._receive(deadline)
+        except BaseException as error:
+            self._closed = True
+            if not isinstance(error, psycopg.Error):
+                raise
+            complaint = str(error)
+        finally:
+            self._busy = False
+            if self._closed:
+                self.close()
+        raise self._failure(complaint)
+
+    def _failure(self, complaint: str) -> Unavailable:
+        return Unavailable(f"{self._address} failed: {' '.join(complaint.split())}")
+
+    def _send(self, statements: Iterable[Statement]) -> None:
+        for sql, parameters in statements:
+            name = self._prepared.get(sql)
+            if name is None:
+                name = self._prepared[sql] = b"s%d" % len(self._prepared)
+                self._libpq.send_prepare(name, sql.encode())
+            self._libpq.send_query_prepared(name, parameters, [1] * len(parameters), Format.BINARY)
+        self._libpq.pipeline_sync()
+
+    async def _receive(self, deadline: float | None) -> list[list[Values]]:
+        libpq = self._libpq
+        found: list[list[Values]] = []
+        while True:
+            await self._wait(select.POLLIN | (select.POLLOUT if libpq.flush() else 0), deadline)
+            libpq.consume_input()
+            while not libpq.is_busy():
+                result = libpq.get_result()
+                if result is None:
+                    if libpq.status != ConnStatus.OK:
+                        raise self._failure("the server closed the connection")
+                elif result.status == ExecStatus.TUPLES_OK:
+                    found.append(self._decoder.rows(result))
+                elif result.status == ExecStatus.PIPELINE_SYNC:
+                    return found
+                elif result.status != ExecStatus.COMMAND_OK:
+                    raise self._refusal(result)
+
+    def _refusal(self, result: psycopg.pq.abc.PGresult) -> Refused:
+        # An error's details can quote a row.
+        complaint = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        refusal = Refused(*self._failure(complaint.decode(errors="replace")).args)
+        refusal.sqlstate = (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()
+        return refusal
+
+    async def _wait(self, events: int, deadline: float | None) -> None:
+        if deadline is None:
+            deadline = time.monotonic() + _SILENT_TAKEOVERS * self._address.takeover_seconds
+        self._poller.register(self._libpq.socket, events)
+        # While the server works, so can the loop.
+        await trio.lowlevel.checkpoint()
+        while not self._poller.poll(0):
+            left_ms = (deadline - time.monotonic()) * 1000
+            if self._closed or left_ms <= 0:
+                raise self._failure("the server did not answer in time")
+            await self._environment.offload(partial(self._poller.poll, math.ceil(min(left_ms, _POLL_MS))))
+            await trio.lowlevel.checkpoint_if_cancelled()
+
+
+def _connect(address: Address) -> psycopg.Connection[Any] | str:
+    """Return a connection, or why there is none. psycopg's errors hold the password, so they end here."""
+    try:
+        return psycopg.connect(autocommit=True, **address.parameters)
+    except (psycopg.Error, UnicodeError) as error:
+        return " ".join(str(error).split())

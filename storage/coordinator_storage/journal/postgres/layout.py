@@ -1,0 +1,126 @@
+"""A namespace is a Postgres schema: the declared tables, and one row that says who owns them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import IncompatibleDatabase
+from ..sql import render_conditions
+from ..tables import Schema, Table
+from .address import Address
+from .connection import Connection, Refused, Statement, statement
+from .statements import compared, type_of
+
+_ALREADY_CREATED = {"23505", "42P06", "42P07", "42710"}
+
+# The epoch is a key, so raising it waits for a commit's `for key share`, and a heartbeat does not.
+_CREATE_OWNER = """create table coordinator_owner (
+    epoch bigint primary key,
+    format bigint not null,
+    token text,
+    holder bytea,
+    expires_at timestamptz,
+    predecessor_is_gone boolean
+)"""
+_CREATE_FENCE = """create function fence(own_epoch bigint, own_token text) returns void as $$ begin
+    perform from coordinator_owner where epoch = own_epoch and token = own_token for key share;
+    if not found then raise 'another owner has taken over'; end if;
+end $$ language plpgsql"""
+
+_RELATIONS = """select relname::text from pg_depend join pg_class on pg_class.oid = objid
+    where refclassid = 'pg_namespace'::regclass and classid = 'pg_class'::regclass
+    and refobjid = (select oid from pg_namespace where nspname = $1::text)"""
+_SCHEMA_EXISTS = "select true from pg_namespace where nspname = $1::text"
+_USABLE = """select name from unnest(string_to_array($1::text, ' ')) name where to_regclass(name) is not null
+    and not exists (select from pg_index where indexrelid = to_regclass(name) and not indisvalid)"""
+
+# A migration is written once for both backends, in plain `text`, `integer` and `primary key`.
+_ADAPT_MIGRATED = """do $$ declare found_one record; begin
+    for found_one in select table_name, constraint_name from information_schema.table_constraints
+        where table_schema = current_schema and table_name <> 'coordinator_owner'
+        and constraint_type = 'PRIMARY KEY'
+    loop
+        execute format('alter table %I drop constraint %I', found_one.table_name, found_one.constraint_name);
+    end loop;
+    for found_one in select table_name, column_name, data_type from information_schema.columns
+        where table_schema = current_schema and table_name <> 'coordinator_owner'
+        and data_type in ('text', 'integer')
+    loop
+        execute format('alter table %1$I alter %2$I drop default, alter %2$I type ' ||
+            case found_one.data_type when 'text' then 'bytea using convert_to(%2$I, ''UTF8'')' else 'bigint' end,
+            found_one.table_name, found_one.column_name);
+    end loop;
+end $$"""
+
+
+def _index_names(table: Table[Any]) -> list[str]:
+    return [f"{table.name}_by_primary_key", *(index.name for index in table.indexes)]
+
+
+def _create_indexes(table: Table[Any]) -> Iterator[str]:
+    yield f'create unique index "{_index_names(table)[0]}" on "{table.name}" ({compared(table, *table.key)})'
+    for index in table.indexes:
+        partial = f" where {render_conditions([index.where])[0]}" if index.where else ""
+        yield f'create index "{index.name}" on "{table.name}" ({compared(table, *index.columns)}){partial}'
+
+
+def _create_table(table: Table[Any]) -> str:
+    columns = (
+        f'"{c.name}" {type_of(table, c.name)}{"" if c.is_optional else " not null"}' for c in table.columns
+    )
+    return f'create table "{table.name}" ({", ".join(columns)})'
+
+
+def check_format(stored: int, address: Address, schema: Schema) -> int:
+    if stored > schema.version:
+        raise IncompatibleDatabase(
+            f"{address} has format {stored}, newer than this release's {schema.version}; "
+            "upgrade session-coordinator"
+        )
+    return stored
+
+
+async def stored_format(connection: Connection, address: Address, schema: Schema) -> int:
+    """Return the format of the namespace, or 0 if it is empty. Refuse what we cannot use."""
+    (relations,) = await connection.run([statement(_RELATIONS, address.schema_name)])
+    if not relations:
+        return 0
+    if ("coordinator_owner",) in relations:
+        sql = f'select format from "{address.schema_name}".coordinator_owner'
+        (rows,) = await connection.run([statement(sql)])
+        if len(rows) == 1:
+            return check_format(rows[0][0], address, schema)
+    raise IncompatibleDatabase(
+        f"{address} is the schema {address.schema_name}, which has another program's tables; "
+        "name another namespace"
+    )
+
+
+async def install(connection: Connection, address: Address, schema: Schema) -> None:
+    """Create the namespace. Losing a race to do so is no failure, but it closes the connection."""
+    (exists,) = await connection.run([statement(_SCHEMA_EXISTS, address.schema_name)])
+    # `if not exists` would still need the right to create schemas.
+    steps = [] if exists else [f'create schema "{address.schema_name}"']
+    steps += [_CREATE_OWNER, _CREATE_FENCE]
+    steps.append(f"insert into coordinator_owner (epoch, format) values (0, {schema.version})")
+    for table in schema.tables:
+        steps += [_create_table(table), *_create_indexes(table)]
+    try:
+        await connection.run(map(statement, ["set local lock_timeout = 0", *steps]))
+    except Refused as refusal:
+        if refusal.sqlstate not in _ALREADY_CREATED:
+            raise
+
+
+def upgrade(schema: Schema, stored: int) -> list[Statement]:
+    steps = [*schema.upgrade_from(stored), _ADAPT_MIGRATED]
+    for table in schema.tables:
+        steps += (f'drop index if exists "{name}"' for name in _index_names(table))
+        steps += _create_indexes(table)
+    steps.append(f"update coordinator_owner set format = {schema.version}")
+    return [statement(sql) for sql in steps]
+
+
+async def complaints(connection: Connection, schema: Schema) -> list[str]:
+    names = [name for table in schema.tables for name in (table.name, *_index_names(table))]
+    (usable,) = await connection.run([statement(_USABLE, " ".join(names))])
+    return [f"the table or index {name} is missing or invalid" for name in names if (name,) not in usable]

@@ -1,0 +1,146 @@
+"""One owner for each namespace.
+
+Safety needs no clock. Each claim raises the epoch in the owner's row, and each commit first locks
+that row at its own epoch, so a commit either ends before the claim or fails.
+
+The clock decides only when a claim is allowed: once the last heartbeat has expired, by the server's
+time. The owner counts from before it sent that heartbeat, and stops itself with a fifth to spare.
+"""
+
+import math
+import queue
+import time
+from contextlib import suppress
+
+import trio
+
+from ...environment import Environment
+from ...errors import CoordinatorError, Locked, Unavailable
+from ...values import clip
+from ..tables import Schema
+from . import layout
+from .address import Address
+from .connection import Connection, Refused, Statement, statement
+
+_BEATS = 5
+_LOCK_NOT_AVAILABLE = "55P03"
+
+_FREE = "(token is null or token = $1::text or expires_at < clock_timestamp())"
+_EXPIRY = "clock_timestamp() + $2::bigint * interval '1 millisecond'"
+_INSPECT = f"select {_FREE}, holder, format from coordinator_owner"
+# An owner frozen or cut off halfway through sending a commit holds the row, and no timeout ends that.
+_EVICT = f"""select pg_terminate_backend(pid) from pg_locks
+    where relation = 'coordinator_owner'::regclass and mode = 'RowShareLock' and pid <> pg_backend_pid()
+    and database = (select oid from pg_database where datname = current_database())
+    and exists (select from coordinator_owner where {_FREE})"""
+_CLAIM = f"""update coordinator_owner
+    set epoch = epoch + 1, token = $1::text, expires_at = {_EXPIRY}, holder = $3::bytea,
+        predecessor_is_gone = case when token = $1::text then predecessor_is_gone else token is null end
+    where {_FREE} and format <= $4::bigint returning epoch, format, predecessor_is_gone"""
+_BEAT = f"""update coordinator_owner set expires_at = {_EXPIRY}
+    where token = $1::text and epoch = $3::bigint returning true"""
+_RELEASE = (
+    "update coordinator_owner set token = null, holder = null, expires_at = null where token = $1::text"
+)
+
+
+class Ownership:
+    """It has a connection of its own, so that a long commit does not hold up a heartbeat."""
+
+    def __init__(self, address: Address, schema: Schema, environment: Environment) -> None:
+        self.predecessor_is_gone = False
+        self.stored_format = 0
+        self._address = address
+        self._schema = schema
+        self._environment = environment
+        self._connection: Connection | None = None
+        self._token = environment.new_id()
+        self._epoch = 0
+        self._term_ms = math.ceil(address.takeover_seconds * 1000)
+        self._beat_seconds = address.takeover_seconds / _BEATS
+        self._renewed_at = -math.inf
+        self._may_hold = False
+
+    @property
+    def fence(self) -> Statement:
+        """The first statement of every commit."""
+        return statement("select fence($1::bigint, $2::text)", self._epoch, self._token)
+
+    async def _connected(self) -> Connection:
+        if self._connection is None or self._connection.is_broken:
+            settings = {"lock_timeout": str(self._term_ms // _BEATS)}
+            self._connection = await Connection.open(self._address, self._environment, settings)
+        return self._connection
+
+    async def claim(self) -> None:
+        """Own the namespace under a new epoch, creating it if need be, or raise `Locked`."""
+        while not self.stored_format:
+            connection = await self._connected()
+            self.stored_format = await layout.stored_format(connection, self._address, self._schema)
+            if not self.stored_format:
+                await layout.install(connection, self._address, self._schema)
+        connection = await self._connected()
+        (((is_free, holder, stored),),) = await connection.run([statement(_INSPECT, self._token)])
+        layout.check_format(stored, self._address, self._schema)
+        if not (is_free and await self._take(connection)):
+            raise Locked(
+                f"{self._address} is in use by {holder or 'another process'}; stop that one, "
+                "or pass lock_timeout to wait until it stops or its heartbeat lapses"
+            )
+
+    async def _take(self, connection: Connection) -> bool:
+        holder = clip(self._environment.describe_process(), 200)
+        claim = statement(_CLAIM, self._token, self._term_ms, holder, self._schema.version)
+        self._may_hold = True
+        sent_at = time.monotonic()
+        try:
+            _, rows = await connection.run([statement(_EVICT, self._token), claim])
+        except Refused as refusal:
+            if refusal.sqlstate != _LOCK_NOT_AVAILABLE:
+                raise
+            return False
+        if rows:
+            self._epoch, self.stored_format, self.predecessor_is_gone = rows[0]
+            self._renewed_at = sent_at
+        return bool(rows)
+
+    async def beat(self) -> None:
+        """Renew ownership when that is next due, or raise `Unavailable` while a standby must still wait."""
+        await _sleep_until(self._renewed_at + self._beat_seconds)
+        lapses_at = self._renewed_at + self._beat_seconds * (_BEATS - 1)
+        sent_at = time.monotonic()
+        if self._connection is None or sent_at >= lapses_at:
+            raise Unavailable(f"the heartbeat of {self._address} lapsed, so a standby may have taken over")
+        beat = statement(_BEAT, self._token, self._term_ms, self._epoch)
+        if await self._connection.run([beat], deadline=lapses_at) == [[]]:
+            raise Unavailable(f"another owner has taken over {self._address}")
+        self._renewed_at = sent_at
+
+    async def release(self) -> None:
+        """If the server cannot be told, the next owner waits for the heartbeat to lapse."""
+        if self._may_hold:
+            self._may_hold = False
+            with suppress(CoordinatorError):
+                connection = await self._connected()
+                deadline = time.monotonic() + self._address.takeover_seconds
+                await connection.run([statement(_RELEASE, self._token)], deadline=deadline)
+        if self._connection is not None:
+            self._connection.close()
+
+
+async def _sleep_until(moment: float) -> None:
+    """Sleep in real time. On a test's mock clock, `trio.sleep` would beat without pause, or never."""
+    woken = trio.Event()
+    token = trio.lowlevel.current_trio_token()
+    interruptions: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def wake(_: object) -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(woken.set)
+
+    seconds = max(0.0, moment - time.monotonic())
+    trio.lowlevel.start_thread_soon(lambda: interruptions.get(timeout=seconds), wake, "coordinator heartbeat")
+    try:
+        await woken.wait()
+    finally:
+        interruptions.put(None)

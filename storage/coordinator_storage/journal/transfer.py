@@ -1,0 +1,107 @@
+"""Every row of a database, a page at a time: out of any backend, and into a SQLite file."""
+
+import tempfile
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import apsw
+import attrs
+import trio
+
+from ..environment import Environment
+from ..errors import Unavailable
+from .changes import Batch
+from .sqlite import SYNCHRONOUS, SqliteBackend, _sync, check_backup_target
+from .sqlite_statements import batch_statements
+from .tables import Query, Read, Schema, Values
+
+Reading: TypeAlias = Callable[[Sequence[Read]], Awaitable[list[list[Values]]]]
+
+_PAGE_CHARACTERS = 8 * 2**20
+
+
+@attrs.define
+class _Pages:
+    """Not a generator, which trio would have to finalize if the copy stopped early."""
+
+    _read: Reading
+    _queries: list[Query[Any]]
+    _page_rows: int
+
+    def __aiter__(self) -> AsyncIterator[Batch]:
+        return self
+
+    async def __anext__(self) -> Batch:
+        while self._queries:
+            await trio.lowlevel.checkpoint()
+            query = self._queries.pop()
+            (rows,) = await self._read([query])
+            if rows:
+                self._queries.append(self._following(query, rows))
+                batch = Batch()
+                batch.rows[query.table] = {row[: query.table.key_size]: row for row in rows}
+                return batch
+        raise StopAsyncIteration
+
+    def _following(self, query: Query[Any], rows: list[Values]) -> Query[Any]:
+        """Pages grow while their rows are small, and shrink as soon as they are not."""
+        characters = sum(len(value) for row in rows for value in row if isinstance(value, str))
+        fitting = len(rows) * _PAGE_CHARACTERS // (characters + 1)
+        size = max(1, min(fitting, 2 * len(rows), self._page_rows))
+        return attrs.evolve(query, where=[(query.order, ">", rows[-1][: len(query.order)])], limit=size)
+
+
+def read_pages(read: Reading, schema: Schema, environment: Environment) -> AsyncIterator[Batch]:
+    """Every row, as batches that would write it. The caller keeps what `read` sees from changing."""
+    queries = [Query(table, order=table.key, limit=1) for table in reversed(schema.tables)]
+    return _Pages(read, queries, environment.tuning.page_rows)
+
+
+@contextmanager
+def _writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (apsw.Error, OSError) as error:
+        raise Unavailable(f"the database {path} failed: {error}") from error
+
+
+async def load_file(path: Path, batches: AsyncIterable[Batch], environment: Environment) -> None:
+    """Apply any number of batches as one commit, to a SQLite file that the caller owns and has set up."""
+
+    def apply(connection: apsw.Connection, batch: Batch) -> None:
+        for sql, values in batch_statements(batch):
+            connection.execute(sql, values)
+
+    flags = apsw.SQLITE_OPEN_READWRITE
+    with _writing_to(path), closing(apsw.Connection(str(path), flags, environment.vfs)) as connection:
+        connection.pragma("synchronous", SYNCHRONOUS)
+        connection.pragma("fullfsync", "on")
+        connection.execute("begin immediate")
+        async for batch in batches:
+            await environment.offload(partial(apply, connection, batch))
+        await environment.offload(partial(connection.execute, "commit"))
+
+
+async def write_new_file(
+    path: Path, batches: AsyncIterable[Batch], schema: Schema, environment: Environment
+) -> None:
+    """Make a SQLite database of the batches. It appears at `path` whole and durable, or not at all."""
+    check_backup_target(path)
+    with _writing_to(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        unfinished = Path(folder, path.name)
+        backend = SqliteBackend(str(unfinished), schema, environment, read_only=False)
+        try:
+            await backend.acquire()
+            await backend.connect()
+            await load_file(unfinished, batches, environment)
+            # Closing would fold the WAL in too, but would not say if that failed.
+            await backend.disconnect()
+            await backend.connect()
+        finally:
+            await backend.disconnect()
+            await backend.release()
+        unfinished.rename(path)
+        await environment.offload(partial(_sync, path.parent))
