@@ -3,16 +3,12 @@
 Each operation is a ledger call and a wait for its commit.
 """
 
-from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
-from itertools import groupby
+from collections.abc import Callable, Iterable
 
 import attrs
-import trio
 
 from .errors import Busy, Conflict, InvalidInput
-from .journal import Journal, JournalSource, Lookup, Query, Transaction
+from .journal import JournalSource, Lookup, Query, Transaction
 from .sessions.deletion import drop_leaving_receipts, list_for_deletion
 from .submissions.admission import DispatchAdmission
 from .submissions.inputs import (
@@ -21,7 +17,7 @@ from .submissions.inputs import (
     create_dispatch_agent_submission_input,
     submission_store_session_id,
 )
-from .submissions.ledger import UNREADABLE, Admission, SubmissionLedger, Verdict, may_join
+from .submissions.ledger import Admission, SubmissionLedger, Verdict, may_join
 from .submissions.reading import read_inputs, read_submission
 from .submissions.records import (
     LEASE_DURATION_MS,
@@ -38,7 +34,6 @@ from .submissions.records import (
     Submission,
     SubmissionInput,
 )
-from .submissions.sequence import Sequence
 from .submissions.tables import (
     MARKERS,
     PAYLOADS,
@@ -51,54 +46,10 @@ from .submissions.tables import (
     submission_of,
     unsettled,
 )
-from .values import Limits, check_integer, check_name, clean_json, clip, encode_json, utf8_size
+from .submissions.visits import Visits, check_text
+from .values import Limits, check_integer, check_name, clean_json, clip, encode_json
 
 _ERROR_BYTES = 4096
-
-
-class _Visit:
-    """One operation's sole use of the ledgers: it reads first, and then changes them."""
-
-    def __init__(self, journal: Journal, sequence: Sequence) -> None:
-        self.journal = journal
-        self._sequence = sequence
-        self._ledgers: OrderedDict[str, SubmissionLedger] = OrderedDict()
-        self.transaction: Transaction | None = None
-
-    @property
-    def tx(self) -> Transaction:
-        self.transaction = self.transaction or self.journal.begin()
-        return self.transaction
-
-    def forget(self) -> None:
-        self._ledgers.clear()
-
-    async def ledger(self, session_key: str) -> SubmissionLedger:
-        if self.journal.backend.read_only or session_key not in self._ledgers:
-            (rows,) = await self.journal.look(unsettled(session_key))
-            self._ledgers[session_key] = SubmissionLedger(session_key, self._sequence, rows)
-            if len(self._ledgers) > self.journal.environment.tuning.idle_actors + 1:
-                self._ledgers.popitem(last=False)
-        self._ledgers.move_to_end(session_key)
-        return self._ledgers[session_key]
-
-    async def ledger_of(self, submission_id: str) -> SubmissionLedger:
-        """The ledger of the submission's session. An unknown id gets an empty one, which refuses all."""
-        row = await self.journal.get(SUBMISSIONS, _text(submission_id, "submission_id"))
-        return await self.ledger(row.session_key) if row else SubmissionLedger("", self._sequence)
-
-    async def owned(
-        self, attempt: AttemptRef, *, or_reserved: bool = False
-    ) -> tuple[SubmissionLedger, SubmissionRow | None]:
-        ledger = await self.ledger_of(attempt.submission_id)
-        return ledger, ledger.owned(attempt.submission_id, attempt.attempt_id, or_reserved=or_reserved)
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        raise InvalidInput(f"{what} must be a string, not a {type(value).__name__}")
-    utf8_size(value, what)
-    return value
 
 
 def _error_text(error: object) -> str | None:
@@ -110,76 +61,38 @@ def _check_outcome(outcome: object) -> None:
         raise InvalidInput(f"an outcome is one of {', '.join(OUTCOMES)}, not {outcome!r:.60}")
 
 
+def _check_type(value: object, expected: type, operation: str) -> None:
+    if not isinstance(value, expected):
+        raise InvalidInput(f"{operation} takes a {expected.__name__}, not a {type(value).__name__}")
+
+
+def _is_runnable(head: SubmissionRow) -> bool:
+    return head.status == "queued" and head.canonical_ready_at is not None
+
+
 class SubmissionStore:
     """Every operation is atomic, and durable before it returns. Lists are in admission order."""
 
     def __init__(self, source: JournalSource, limits: Limits) -> None:
         self._source = source
         self._limits = limits
-        self._lock = trio.StrictFIFOLock()
-        self._current: _Visit | None = None
-
-    @asynccontextmanager
-    async def _visit(self) -> AsyncIterator[_Visit]:
-        async with self._lock:
-            journal = await self._source()
-            if self._current is None or self._current.journal is not journal:
-                self._current = _Visit(journal, await Sequence.load(journal))
-            visit = self._current
-            visit.transaction = None
-            try:
-                yield visit
-                if visit.transaction is not None:
-                    journal.submit(visit.transaction)
-            except BaseException:
-                visit.forget()
-                raise
-        await journal.flush()
+        self._visit = Visits(source).open
 
     def _name(self, value: object, what: str) -> str:
         return check_name(value, what, self._limits)
 
     # Reading
 
-    async def _records(self, journal: Journal, rows: Iterable[SubmissionRow]) -> list[Submission]:
-        """The rows' records, less those found unreadable, which are settled as failed."""
-        records = [await read_submission(journal, row) for row in rows]
-        for record in records:
-            if record.input is None and not journal.backend.read_only:
-                await self._fail_unreadable(record.submission_id)
-        await journal.flush()
-        return [record for record in records if record.input is not None]
-
-    async def _fail_unreadable(self, submission_id: str) -> None:
-        async with self._visit() as visit:
-            ledger = await visit.ledger_of(submission_id)
-            if (row := ledger.find(submission_id)) is None or row.status == "terminalizing":
-                return
-            if row.status == "joining":
-                ledger.revert(visit.tx, [row])
-            if row is ledger.host:
-                ledger.revert(visit.tx, ledger.list_attached())
-            ledger.settle(visit.tx, row, UNREADABLE)
-
-    async def _unsettled(self) -> tuple[Journal, list[SubmissionRow]]:
-        """Every unsettled row at one moment, in admission order."""
-        async with self._visit() as visit:
-            await visit.journal.flush()
-            rows = await visit.journal.select_all(unsettled())
-        return visit.journal, sorted(rows, key=lambda row: row.sequence)
-
-    async def _list(self, wanted: Callable[[SubmissionRow], bool]) -> list[Submission]:
-        journal, rows = await self._unsettled()
-        return await self._records(journal, filter(wanted, rows))
-
     async def get_submission(self, submission_id: str) -> Submission | None:
-        journal = await self._source()
-        row = await journal.get(SUBMISSIONS, _text(submission_id, "submission_id"))
-        if row is not None and (records := await self._records(journal, [row])):
-            return records[0]
-        row = row and await journal.get(SUBMISSIONS, submission_id)
-        await journal.flush()
-        return submission_of(row, None) if row else None
+        async with self._visit() as visit:
+            if (row := await visit.row(submission_id)) is None:
+                return None
+            record = await read_submission(visit.journal, row)
+            if record.input is not None:
+                return record
+            # A reader also finds no payload if the owner has just deleted the session.
+            row = await visit.fail_unreadable(submission_id) or await visit.row(submission_id)
+            return submission_of(row, None) if row else None
 
     async def has_unsettled_submissions(self) -> bool:
         journal = await self._source()
@@ -188,35 +101,46 @@ class SubmissionStore:
 
     async def list_runnable_submissions(self) -> list[Submission]:
         """Each session's oldest unsettled submission, if that is queued and ready."""
-        while True:
-            journal, rows = await self._unsettled()
-            by_session = groupby(sorted(rows, key=lambda row: row.session_key), lambda row: row.session_key)
-            heads = sorted((next(group) for _, group in by_session), key=lambda row: row.sequence)
-            heads = [row for row in heads if row.status == "queued" and row.canonical_ready_at is not None]
-            records = await self._records(journal, heads)
-            # Failing an unreadable head uncovers the row behind it.
-            if len(records) == len(heads) or journal.backend.read_only:
-                return records
+        async with self._visit() as visit:
+            records: list[Submission] = []
+            heads = await visit.heads()
+            while heads := list(filter(_is_runnable, heads)):
+                readable = await visit.records(heads)
+                records += readable
+                if visit.journal.backend.read_only:
+                    break
+                # Failing an unreadable head uncovers the row behind it.
+                listed = {record.store_session_id for record in readable}
+                uncovered = [await visit.ledger(r.session_key) for r in heads if r.session_key not in listed]
+                heads = [ledger.head for ledger in uncovered if ledger.head]
+            return sorted(records, key=lambda record: record.sequence)
 
     async def list_unready_submissions(self) -> list[Submission]:
-        return await self._list(lambda row: row.status == "queued" and row.canonical_ready_at is None)
+        query = unsettled()
+        query.where = [*query.where, ("status", "=", "queued"), ("canonical_ready_at", "is", None)]
+        async with self._visit() as visit:
+            await visit.journal.flush()
+            rows = await visit.journal.select_all(query)
+            return await visit.records(sorted(rows, key=lambda row: row.sequence))
 
     async def list_running_submissions(self) -> list[Submission]:
-        return await self._list(lambda row: row.status == "running")
+        async with self._visit() as visit:
+            return await visit.records([row for row in await visit.heads() if row.status == "running"])
 
     async def list_expired_submissions(self) -> list[Submission]:
-        now = (await self._source()).environment.now_ms()
-        return await self._list(lambda row: row.status == "running" and 0 < row.lease_expires_at < now)
+        async with self._visit() as visit:
+            running = [row for row in await visit.heads() if row.status == "running"]
+            now = visit.journal.environment.now_ms()
+            return await visit.records([row for row in running if 0 < row.lease_expires_at < now])
 
     async def list_pending_submission_settlements(self) -> list[SettlementObligation]:
-        _, rows = await self._unsettled()
-        return [obligation_of(row) for row in rows if row.status == "terminalizing"]
+        async with self._visit() as visit:
+            return [obligation_of(row) for row in await visit.heads() if row.status == "terminalizing"]
 
     async def list_joined_submissions(self, host_submission_id: str) -> list[Submission]:
         async with self._visit() as visit:
             attached = (await visit.ledger_of(host_submission_id)).list_attached()
-            rows = [attrs.evolve(row) for row in attached if row.joined_into == host_submission_id]
-        return await self._records(visit.journal, rows)
+            return await visit.records([row for row in attached if row.joined_into == host_submission_id])
 
     # Admission
 
@@ -234,9 +158,10 @@ class SubmissionStore:
                 payloads[0].payload if payloads else None,
             )
             row = ledger.admit(visit.tx, input, known)
+            if known.receipt is not None:
+                return DispatchAdmission(kind="retained_receipt", receipt=known.receipt)
             if row is None:
-                kind = "retained_receipt" if known.receipt else "conflict"
-                return DispatchAdmission(kind=kind, receipt=known.receipt)  # type: ignore[arg-type]
+                return DispatchAdmission(kind="conflict")
             record = (
                 submission_of(row, input) if known.inserted else await read_submission(visit.journal, row)
             )
@@ -244,9 +169,11 @@ class SubmissionStore:
 
     async def admit_dispatch(self, input: DispatchInput) -> DispatchAdmission[Submission]:
         """Admit once by id. A replay gives the row as it is now, and other content a conflict."""
+        _check_type(input, DispatchInput, "admit_dispatch")
         return await self._admit(create_dispatch_agent_submission_input(input))
 
     async def admit_direct(self, input: SubmissionInput) -> Submission:
+        _check_type(input, SubmissionInput, "admit_direct")
         if input.kind != "direct":
             raise InvalidInput(f'admit_direct takes an input of kind "direct", not {input.kind!r:.60}')
         if (submission := (await self._admit(input)).submission) is None:
@@ -264,11 +191,11 @@ class SubmissionStore:
             if (found := ledger.find(submission_id)) is None:
                 return None
             (input,) = await read_inputs(visit.journal, [found])
-            if input is not None:
-                row = change(visit.tx, ledger)
-                return submission_of(row, input) if row else None
-        await self._fail_unreadable(submission_id)
-        return None
+            if input is None:
+                await visit.fail_unreadable(submission_id)
+                return None
+            row = change(visit.tx, ledger)
+            return submission_of(row, input) if row else None
 
     async def mark_submission_canonical_ready(self, submission_id: str) -> Submission | None:
         return await self._change(submission_id, lambda tx, ledger: ledger.mark_ready(tx, submission_id))
@@ -276,17 +203,13 @@ class SubmissionStore:
     # Attempts
 
     def _lease(self, lease: Lease | ClaimRef) -> tuple[str, int]:
-        return self._name(lease.owner_id, "owner_id"), check_integer(
-            lease.lease_expires_at, "lease_expires_at"
-        )
+        owner_id = self._name(lease.owner_id, "owner_id")
+        return owner_id, check_integer(lease.lease_expires_at, "lease_expires_at")
 
     async def claim_submission(self, claim: ClaimRef) -> Submission | None:
         """Start the session's head under this attempt, if it is queued and ready."""
-        id, attempt_id, lease = (
-            claim.submission_id,
-            self._name(claim.attempt_id, "attempt_id"),
-            self._lease(claim),
-        )
+        id, lease = claim.submission_id, self._lease(claim)
+        attempt_id = self._name(claim.attempt_id, "attempt_id")
         return await self._change(id, lambda tx, ledger: ledger.claim(tx, id, attempt_id, *lease))
 
     async def replace_submission_attempt(
@@ -305,12 +228,12 @@ class SubmissionStore:
     async def mark_submission_input_applied(
         self, attempt: AttemptRef, durability: Durability | None = None
     ) -> bool:
+        if durability is not None:
+            check_durability(durability)
         async with self._visit() as visit:
             ledger, host = await visit.owned(attempt)
             if host:
-                ledger.apply_input(
-                    visit.tx, host, None if durability is None else check_durability(durability)
-                )
+                ledger.apply_input(visit.tx, host, durability)
             return host is not None
 
     async def request_submission_recovery(self, attempt: AttemptRef) -> bool:
@@ -328,10 +251,12 @@ class SubmissionStore:
     async def request_session_abort(self, store_session_id: str) -> list[str]:
         """Stamp the session's queued and running submissions, and return their ids. It settles nothing."""
         async with self._visit() as visit:
-            ledger = await visit.ledger(_text(store_session_id, "store_session_id"))
+            ledger = await visit.ledger(check_text(store_session_id, "store_session_id"))
             return ledger.request_abort(visit.tx, ledger.rows())
 
     async def renew_leases(self, owner_id: str, submission_ids: Iterable[str]) -> None:
+        if isinstance(submission_ids, str):
+            raise InvalidInput("submission_ids must be a list of ids, not one string")
         async with self._visit() as visit:
             for submission_id in dict.fromkeys(submission_ids):
                 ledger = await visit.ledger_of(submission_id)
@@ -357,10 +282,15 @@ class SubmissionStore:
         self, attempt: AttemptRef, record_id: str, record: SettledRecord
     ) -> SettlementObligation | None:
         """Fix a direct submission's outcome before its record is written elsewhere."""
+        _check_type(record, SettledRecord, "reserve_submission_settlement")
         _check_outcome(record.outcome)
+        if record.type != "submission_settled":
+            raise InvalidInput(f'a settled record\'s type is "submission_settled", not {record.type!r:.60}')
         for text in attrs.astuple(record):
             if text is not None:
-                clean_json(_text(text, "a field of the settled record"), "the settled record", self._limits)
+                clean_json(
+                    check_text(text, "a field of the settled record"), "the settled record", self._limits
+                )
         reservation = Reservation(self._name(record_id, "record_id"), record)
         async with self._visit() as visit:
             ledger, host = await visit.owned(attempt, or_reserved=True)
@@ -431,9 +361,8 @@ class SubmissionStore:
     # Markers
 
     def _marker_key(self, attempt: AttemptRef) -> tuple[str, str]:
-        return self._name(attempt.submission_id, "submission_id"), self._name(
-            attempt.attempt_id, "attempt_id"
-        )
+        submission_id = self._name(attempt.submission_id, "submission_id")
+        return submission_id, self._name(attempt.attempt_id, "attempt_id")
 
     async def insert_attempt_marker(self, attempt: AttemptRef) -> None:
         key = self._marker_key(attempt)
@@ -458,9 +387,9 @@ class SubmissionStore:
     async def delete_session_submissions(self, store_session_id: str) -> int:
         """Drop the session's submissions, keeping a receipt for each dispatch. Returns how many went."""
         async with self._visit() as visit:
-            if (await visit.ledger(_text(store_session_id, "store_session_id"))).head is not None:
-                raise Busy(f"session {store_session_id!r} has unsettled submissions; settle them first")
-            await visit.journal.flush()
-            rows = await list_for_deletion(visit.journal, store_session_id)
-            drop_leaving_receipts(visit.tx, rows)
-            return len(rows)
+            if (await visit.ledger(check_text(store_session_id, "store_session_id"))).head is None:
+                await visit.journal.flush()
+                rows = await list_for_deletion(visit.journal, store_session_id)
+                drop_leaving_receipts(visit.tx, rows)
+                return len(rows)
+        raise Busy(f"session {store_session_id!r} has unsettled submissions; settle them first")

@@ -1,6 +1,7 @@
 """Which provider takes new dispatches, and which one each unfinished dispatch is pinned to."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 import attrs
@@ -30,6 +31,8 @@ class ProviderRegistry:
     def __init__(self) -> None:
         self._snapshot = RegistrySnapshot(generation=0)
         self._pins: dict[str, _Pin] = {}
+        self._pinned_by_provider: Counter[int] = Counter()
+        """Keyed by `id`, as a provider need not be hashable. Its pins keep it alive."""
         self._listeners: dict[object, Callable[[RegistrySnapshot], object]] = {}
         self._unpinned = trio.lowlevel.ParkingLot()
 
@@ -52,8 +55,9 @@ class ProviderRegistry:
 
     def _install(self, provider: CompletionProvider | None) -> None:
         self._snapshot = RegistrySnapshot(generation=self._snapshot.generation + 1, provider=provider)
-        for listener in list(self._listeners.values()):
-            self._tell(listener)
+        for token, listener in list(self._listeners.items()):
+            if token in self._listeners:  # An earlier listener may have unsubscribed it.
+                self._tell(listener)
 
     def _tell(self, listener: Callable[[RegistrySnapshot], object]) -> None:
         try:
@@ -78,7 +82,10 @@ class ProviderRegistry:
 
     def pin_dispatch(self, dispatch_id: str, provider: CompletionProvider) -> Callable[[], None]:
         """Keep a dispatch with this provider, whatever is registered later. Pins are counted."""
-        pin = self._pins.setdefault(dispatch_id, _Pin(provider))
+        if dispatch_id not in self._pins:
+            self._pins[dispatch_id] = _Pin(provider)
+            self._pinned_by_provider[id(provider)] += 1
+        pin = self._pins[dispatch_id]
         if pin.provider is not provider:
             raise Conflict(f"dispatch {dispatch_id!r} is pinned to another provider")
         pin.count += 1
@@ -95,11 +102,14 @@ class ProviderRegistry:
         return release
 
     def _unpin(self, dispatch_id: str) -> None:
-        if self._pins.pop(dispatch_id, None):
-            self._unpinned.unpark_all()
+        if pin := self._pins.pop(dispatch_id, None):
+            self._pinned_by_provider[id(pin.provider)] -= 1
+            if not self._pinned_by_provider[id(pin.provider)]:
+                del self._pinned_by_provider[id(pin.provider)]
+                self._unpinned.unpark_all()
 
     async def wait_for_provider_idle(self, provider: CompletionProvider) -> None:
         """Return once no dispatch is pinned to `provider`."""
         await trio.lowlevel.checkpoint()
-        while any(pin.provider is provider for pin in self._pins.values()):
+        while id(provider) in self._pinned_by_provider:
             await self._unpinned.park()

@@ -1,13 +1,13 @@
 """The completion contract on the journal. Each operation is a ledger call and a wait for its commit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import cattrs
 
 from ..codec import from_json, to_json
 from ..errors import Conflict, InvalidInput, NotFound
-from ..journal import JournalSource, Transaction
+from ..journal import Journal, JournalSource, Lookup, Transaction
 from ..values import Limits, check_integer, check_name, clean_json, json_deep_equal
 from .ledger import DispatchLedger, prune_dispatches
 from .records import (
@@ -23,11 +23,22 @@ from .records import (
     CompletionTarget,
     DispatchRef,
 )
-from .tables import owed
+from .tables import DISPATCHES, PUBLICATIONS, owed
 
 T = TypeVar("T")
 
 _SESSION_ID_BYTES = 2400  # A session key is three escaped names, and must fit an index entry.
+
+
+async def _load(
+    journal: Journal, dispatch_id: str, publication_ids: Iterable[str] = ()
+) -> DispatchLedger | None:
+    """A ledger that knows only these publications, so that publishing one does not read them all."""
+    rows, *publications = await journal.look(
+        Lookup(DISPATCHES, (dispatch_id,)),
+        *(Lookup(PUBLICATIONS, (dispatch_id, id)) for id in publication_ids),
+    )
+    return DispatchLedger(rows[0], [found[0] for found in publications if found]) if rows else None
 
 
 class CompletionStore:
@@ -48,6 +59,8 @@ class CompletionStore:
         what = f"the {record_type.__name__}"
         if not isinstance(record, record_type):
             raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
+        if isinstance(getattr(record, "expected_tasks", None), str):
+            raise InvalidInput("expected_tasks must be a tuple of ids, not one string")
         try:
             value = clean_json(to_json(record), what, self._limits)
             copy = from_json(value, record_type)
@@ -63,10 +76,13 @@ class CompletionStore:
         return copy
 
     async def _change(
-        self, ref: DispatchRef | CompletionAppliedReceipt, change: Callable[[Transaction, DispatchLedger], T]
+        self,
+        ref: DispatchRef | CompletionAppliedReceipt,
+        change: Callable[[Transaction, DispatchLedger], T],
+        publication_ids: Iterable[str] = (),
     ) -> T:
         journal = await self._source()
-        ledger = await DispatchLedger.load(journal, ref.dispatch_id)
+        ledger = await _load(journal, ref.dispatch_id, publication_ids)
         try:
             if ledger is None:
                 raise NotFound(f"there is no dispatch {ref.dispatch_id!r}; begin it first")
@@ -89,7 +105,7 @@ class CompletionStore:
         seed = self._clean(seed, CompletionDispatchSeed)
         check_name(seed.target.session_id, "the target's session_id", Limits(name_bytes=_SESSION_ID_BYTES))
         journal = await self._source()
-        if (ledger := await DispatchLedger.load(journal, seed.dispatch_id)) is None:
+        if (ledger := await _load(journal, seed.dispatch_id)) is None:
             tx = journal.begin()
             ledger = DispatchLedger.begin(tx, seed)
             journal.submit(tx)
@@ -107,16 +123,17 @@ class CompletionStore:
 
     async def stage_publication(self, input: CompletionPublicationInput) -> None:
         input = self._clean(input, CompletionPublicationInput)
-        check_name(input.resource.publication_id, "publication_id", self._limits)
+        id = check_name(input.resource.publication_id, "publication_id", self._limits)
         if not input.resource.uri.startswith("agent://"):
             raise InvalidInput(
                 f"a resource's uri must start with agent://, unlike {input.resource.uri!r:.60}"
             )
-        await self._change(input, lambda tx, it: it.stage(tx, input.resource, input.staged_at))
+        await self._change(input, lambda tx, it: it.stage(tx, input.resource, input.staged_at), [id])
 
     async def commit_publication(self, input: CompletionPublicationCommit) -> None:
         input = self._clean(input, CompletionPublicationCommit)
-        await self._change(input, lambda tx, it: it.commit(tx, input.publication_id, input.committed_at))
+        id = input.publication_id
+        await self._change(input, lambda tx, it: it.commit(tx, id, input.committed_at), [id])
 
     async def finalize_delivery(self, input: CompletionFinalizeInput) -> CompletionIntent:
         """Freeze the intent, with the resources in the order given and their contents as stored."""
@@ -125,6 +142,7 @@ class CompletionStore:
         return await self._change(
             input,
             lambda tx, it: it.finalize(tx, input.kind, input.outcome, input.summary, ids, input.finalized_at),
+            ids,
         )
 
     async def list_recoverable(self, target: CompletionTarget) -> list[CompletionIntent]:
@@ -133,11 +151,17 @@ class CompletionStore:
         journal = await self._source()
         intents = []
         for row in (await journal.look(owed(target.session_id)))[0]:
-            ledger = await DispatchLedger.load(journal, row.dispatch_id)
-            if ledger is None or ledger.seed.target != target:
+            ledger = DispatchLedger(row)
+            if ledger.seed.target != target:
                 continue
             # Subagents finalize their own dispatches, in the commit that tells the parent.
-            if ledger.row.plan is None and not journal.backend.read_only:
+            if (
+                row.status == "open"
+                and row.notification
+                and row.plan is None
+                and not journal.backend.read_only
+            ):
+                ledger = await DispatchLedger.load(journal, row.dispatch_id) or ledger
                 tx = journal.begin()
                 ledger.salvage(tx)
                 journal.submit(tx)
