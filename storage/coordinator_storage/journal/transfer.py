@@ -1,7 +1,7 @@
 """Every row of a database, a page at a time: out of any backend, and into a SQLite file."""
 
 import tempfile
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,41 +23,23 @@ Reading: TypeAlias = Callable[[Sequence[Read]], Awaitable[list[list[Values]]]]
 _PAGE_CHARACTERS = 8 * 2**20
 
 
-@attrs.define
-class _Pages:
-    """Not a generator, which trio would have to finalize if the copy stopped early."""
-
-    _read: Reading
-    _queries: list[Query[Any]]
-    _page_rows: int
-
-    def __aiter__(self) -> AsyncIterator[Batch]:
-        return self
-
-    async def __anext__(self) -> Batch:
-        while self._queries:
-            await trio.lowlevel.checkpoint()
-            query = self._queries.pop()
-            (rows,) = await self._read([query])
-            if rows:
-                self._queries.append(self._following(query, rows))
-                batch = Batch()
-                batch.rows[query.table] = {row[: query.table.key_size]: row for row in rows}
-                return batch
-        raise StopAsyncIteration
-
-    def _following(self, query: Query[Any], rows: list[Values]) -> Query[Any]:
-        """Pages grow while their rows are small, and shrink as soon as they are not."""
-        characters = sum(len(value) for row in rows for value in row if isinstance(value, str))
-        fitting = len(rows) * _PAGE_CHARACTERS // (characters + 1)
-        size = max(1, min(fitting, 2 * len(rows), self._page_rows))
-        return attrs.evolve(query, where=[(query.order, ">", rows[-1][: len(query.order)])], limit=size)
+def _following(query: Query[Any], rows: list[Values], most_rows: int) -> Query[Any]:
+    """Pages grow while their rows are small, and shrink as soon as they are not."""
+    characters = sum(len(value) for row in rows for value in row if isinstance(value, str))
+    size = max(1, min(len(rows) * _PAGE_CHARACTERS // (characters + 1), 2 * len(rows), most_rows))
+    return attrs.evolve(query, where=[(query.order, ">", rows[-1][: len(query.order)])], limit=size)
 
 
-def read_pages(read: Reading, schema: Schema, environment: Environment) -> AsyncIterator[Batch]:
+async def read_pages(read: Reading, schema: Schema, environment: Environment) -> AsyncGenerator[Batch, None]:
     """Every row, as batches that would write it. The caller keeps what `read` sees from changing."""
-    queries = [Query(table, order=table.key, limit=1) for table in reversed(schema.tables)]
-    return _Pages(read, queries, environment.tuning.page_rows)
+    for table in schema.tables:
+        query = Query(table, order=table.key, limit=1)
+        while rows := (await read([query]))[0]:
+            batch = Batch()
+            batch.rows[table] = {row[: table.key_size]: row for row in rows}
+            yield batch
+            query = _following(query, rows, environment.tuning.page_rows)
+            await trio.lowlevel.checkpoint()
 
 
 @contextmanager

@@ -38,7 +38,10 @@ class Address:
 
     def __str__(self) -> str:
         host, port, name = (self.parameters.get(key, "") for key in ("host", "port", "dbname"))
-        return f"namespace {self.namespace!r} of postgresql://{host}{f':{port}' if port else ''}/{name}"
+        server = f"{host or 'the default host'}{f':{port}' if port else ''}"
+        return (
+            f"namespace {self.namespace!r} of the Postgres database {f'{name} ' if name else ''}at {server}"
+        )
 
 
 def parse_address(url: str, namespace: str | None) -> Address:

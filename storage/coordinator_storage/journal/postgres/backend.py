@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -87,9 +87,9 @@ class PostgresBackend:
         await self._ownership.claim()
         self._writer = await Connection.open(self._address, self._environment, {})
         if (stored := self._ownership.stored_format) != self._schema.version:
-            # Locked outright, the row keeps standbys waiting through an upgrade of any length.
-            lock = statement("lock table coordinator_owner")
-            steps = [lock, self._ownership.fence, *layout.upgrade(self._schema, stored)]
+            # Locked outright, the table keeps standbys waiting through an upgrade of any length.
+            start = [statement("begin"), statement("lock table coordinator_owner"), self._ownership.fence]
+            steps = [*start, *layout.upgrade(self._schema, stored), statement("commit")]
             await self._writer.run(steps, deadline=math.inf)
             await self._ownership.claim()
 
@@ -143,8 +143,8 @@ class PostgresBackend:
                 return await connection.run(select(as_query(one)) for one in reads)
 
             await connection.run([statement("begin"), statement("select format from coordinator_owner")])
-            pages = read_pages(read, self._schema, self._environment)
-            await write_new_file(path, pages, self._schema, self._environment)
+            async with aclosing(read_pages(read, self._schema, self._environment)) as pages:
+                await write_new_file(path, pages, self._schema, self._environment)
 
     async def disconnect(self) -> None:
         for connection in (self._reader, self._writer):

@@ -11,6 +11,7 @@ Equality is kept. So is order, except among long texts with one head, whose orde
 import hashlib
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import psycopg
@@ -18,9 +19,10 @@ from psycopg.adapt import AdaptersMap, Transformer
 from psycopg.pq import Format
 from psycopg.pq.abc import PGresult
 
-from ..tables import Values
+from ..tables import Table, Values
 
-HEAD_BYTES = 1280
+_INDEXED_TEXT_BYTES = 2624
+_HASH_BYTES = 32
 
 _BYTEA, _BIGINT, _TEXT = (psycopg.postgres.types[name].oid for name in ("bytea", "int8", "text"))
 _NULL = struct.pack("!i", -1)
@@ -30,16 +32,24 @@ _integer = struct.Struct("!q").pack
 _sized_integer = struct.Struct("!iq").pack
 
 
-def abbreviate_sql(column: str) -> str:
+@cache
+def head_bytes(table: Table[Any]) -> int:
+    """The texts of the table's widest index share an entry."""
+    texts = {column.name for column in table.columns if not column.is_integer}
+    indexes = [table.key, *(index.columns for index in table.indexes)]
+    return _INDEXED_TEXT_BYTES // max(1, *(len(texts.intersection(index)) for index in indexes)) - _HASH_BYTES
+
+
+def abbreviate_sql(column: str, head: int) -> str:
     return (
-        f'(case when length("{column}") <= {HEAD_BYTES} then "{column}" '
-        f'else substr("{column}", 1, {HEAD_BYTES}) || sha256("{column}") end)'
+        f'(case when length("{column}") <= {head} then "{column}" '
+        f'else substr("{column}", 1, {head}) || sha256("{column}") end)'
     )
 
 
-def abbreviate(text: str) -> bytes:
+def abbreviate(text: str, head: int) -> bytes:
     data = text.encode()
-    return data if len(data) <= HEAD_BYTES else data[:HEAD_BYTES] + hashlib.sha256(data).digest()
+    return data if len(data) <= head else data[:head] + hashlib.sha256(data).digest()
 
 
 def encode(value: str | int | None) -> bytes | None:

@@ -46,7 +46,8 @@ _ADAPT_MIGRATED = """do $$ declare found_one record; begin
         and data_type in ('text', 'integer')
     loop
         execute format('alter table %1$I alter %2$I drop default, alter %2$I type ' ||
-            case found_one.data_type when 'text' then 'bytea using convert_to(%2$I, ''UTF8'')' else 'bigint' end,
+            case found_one.data_type when 'text' then 'bytea using convert_to(%2$I, ''UTF8'')'
+            else 'bigint' end,
             found_one.table_name, found_one.column_name);
     end loop;
 end $$"""
@@ -105,7 +106,7 @@ async def install(connection: Connection, address: Address, schema: Schema) -> N
     for table in schema.tables:
         steps += [_create_table(table), *_create_indexes(table)]
     try:
-        await connection.run(map(statement, ["set local lock_timeout = 0", *steps]))
+        await connection.run(map(statement, steps))
     except Refused as refusal:
         if refusal.sqlstate not in _ALREADY_CREATED:
             raise

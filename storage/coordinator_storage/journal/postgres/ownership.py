@@ -74,6 +74,21 @@ class Ownership:
 
     async def claim(self) -> None:
         """Own the namespace under a new epoch, creating it if need be, or raise `Locked`."""
+        holder = None
+        try:
+            is_free, holder = await self._inspect()
+            if is_free and await self._take():
+                return
+        except Refused as refusal:
+            if refusal.sqlstate != _LOCK_NOT_AVAILABLE:
+                raise
+        raise Locked(
+            f"{self._address} is in use by {holder or 'another process'}; stop that one, "
+            "or pass lock_timeout to wait until it stops or its heartbeat lapses"
+        )
+
+    async def _inspect(self) -> tuple[bool, str | None]:
+        """Say whether the namespace may be claimed, and who holds it. A standby's poll changes nothing."""
         while not self.stored_format:
             connection = await self._connected()
             self.stored_format = await layout.stored_format(connection, self._address, self._schema)
@@ -82,23 +97,15 @@ class Ownership:
         connection = await self._connected()
         (((is_free, holder, stored),),) = await connection.run([statement(_INSPECT, self._token)])
         layout.check_format(stored, self._address, self._schema)
-        if not (is_free and await self._take(connection)):
-            raise Locked(
-                f"{self._address} is in use by {holder or 'another process'}; stop that one, "
-                "or pass lock_timeout to wait until it stops or its heartbeat lapses"
-            )
+        return is_free, holder
 
-    async def _take(self, connection: Connection) -> bool:
+    async def _take(self) -> bool:
+        connection = await self._connected()
         holder = clip(self._environment.describe_process(), 200)
         claim = statement(_CLAIM, self._token, self._term_ms, holder, self._schema.version)
         self._may_hold = True
         sent_at = time.monotonic()
-        try:
-            _, rows = await connection.run([statement(_EVICT, self._token), claim])
-        except Refused as refusal:
-            if refusal.sqlstate != _LOCK_NOT_AVAILABLE:
-                raise
-            return False
+        _, rows = await connection.run([statement(_EVICT, self._token), claim])
         if rows:
             self._epoch, self.stored_format, self.predecessor_is_gone = rows[0]
             self._renewed_at = sent_at

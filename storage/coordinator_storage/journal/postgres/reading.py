@@ -31,7 +31,9 @@ class _Request:
     def __init__(self, reads: Sequence[Read]) -> None:
         self.reads = reads
         self.selects = [select(read) for read in reads if not isinstance(read, Lookup)]
-        self.keys = [(read.table, encode_key(read.key)) for read in reads if isinstance(read, Lookup)]
+        self.keys = [
+            (read.table, encode_key(read.table, read.key)) for read in reads if isinstance(read, Lookup)
+        ]
         self.answer: Future[list[list[Values]]] = Future()
 
 

@@ -9,7 +9,7 @@ from ..changes import Batch
 from ..sql import quote
 from ..tables import Condition, Query, Table, Values
 from .connection import Statement
-from .encoding import abbreviate, abbreviate_sql, encode, encode_array, gather_array
+from .encoding import abbreviate, abbreviate_sql, encode, encode_array, gather_array, head_bytes
 
 Key: TypeAlias = tuple[bytes | None, ...]
 """A primary key, encoded as its index holds it."""
@@ -36,11 +36,16 @@ def _abbreviated(table: Table[Any]) -> frozenset[str]:
 
 def compared(table: Table[Any], *columns: str) -> str:
     """The columns as they are indexed, compared and sorted."""
-    return ", ".join(abbreviate_sql(name) if name in _abbreviated(table) else f'"{name}"' for name in columns)
+    head = head_bytes(table)
+    return ", ".join(
+        abbreviate_sql(name, head) if name in _abbreviated(table) else f'"{name}"' for name in columns
+    )
 
 
 def _comparable(table: Table[Any], column: str, value: Any) -> bytes | None:
-    return abbreviate(value) if isinstance(value, str) and column in _abbreviated(table) else encode(value)
+    if isinstance(value, str) and column in _abbreviated(table):
+        return abbreviate(value, head_bytes(table))
+    return encode(value)
 
 
 def _arrays(table: Table[Any], columns: Sequence[str]) -> str:
@@ -101,8 +106,9 @@ def select(query: Query[Any]) -> Statement:
     return sql, [*parameters, encode(query.limit)]
 
 
-def encode_key(key: Values) -> Key:
-    return tuple([abbreviate(value) if isinstance(value, str) else encode(value) for value in key])
+def encode_key(table: Table[Any], key: Values) -> Key:
+    head = head_bytes(table)
+    return tuple([abbreviate(value, head) if isinstance(value, str) else encode(value) for value in key])
 
 
 def _key_arrays(table: Table[Any], keys: Sequence[Key]) -> list[bytes]:
@@ -155,7 +161,7 @@ def batch_statements(batch: Batch) -> Iterator[Statement]:
     for table, changed in batch.rows.items():
         rows = [row for row in changed.values() if row is not None]
         if len(rows) < len(changed):
-            keys = [encode_key(key) for key, row in changed.items() if row is None]
+            keys = [encode_key(table, key) for key, row in changed.items() if row is None]
             sql = f'delete from "{table.name}" where ctid = any(array({_find(table, "ctid")}))'
             yield sql, _key_arrays(table, keys)
         if rows:

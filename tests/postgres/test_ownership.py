@@ -1,0 +1,178 @@
+"""One owner for each namespace, whatever happens to its connections."""
+
+import os
+import time
+
+import pytest
+import trio
+
+from coordinator_storage import Environment, Locked, Unavailable
+from coordinator_storage.journal import open_backend
+
+from ..postgres_server import execute
+from .notes import SCHEMA, Note, batch_of, connected, titles
+
+OWNER_ROW = "coordinator_default.coordinator_owner"
+
+
+def let_the_heartbeat_expire(url):
+    execute(url, f"update {OWNER_ROW} set expires_at = now()")
+
+
+async def test_a_second_owner_is_told_who_holds_the_namespace(postgres_database):
+    async with connected(postgres_database):
+        with pytest.raises(Locked, match=f"namespace 'default' .* pid {os.getpid()} on"):
+            async with connected(postgres_database):
+                pass
+
+
+async def test_namespaces_share_nothing(postgres_database):
+    async with (
+        connected(postgres_database, namespace="eu-1.a") as first,
+        connected(postgres_database, namespace="EU-1.a") as second,
+    ):
+        await first.commit(batch_of(Note("b", "first")))
+        assert (await titles(first), await titles(second)) == (["first"], [])
+
+
+async def test_of_several_that_create_a_namespace_at_once_one_owns_it(postgres_database):
+    outcomes, all_tried = [], trio.Event()
+
+    async def contend():
+        try:
+            async with connected(postgres_database):
+                outcomes.append("owner")
+                await (all_tried.wait() if len(outcomes) < 4 else trio.lowlevel.checkpoint())
+        except Locked:
+            outcomes.append("locked")
+        if len(outcomes) == 4:
+            all_tried.set()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(4):
+            nursery.start_soon(contend)
+    assert sorted(outcomes) == ["locked", "locked", "locked", "owner"]
+
+
+async def test_the_predecessor_is_gone_only_if_it_stopped_cleanly(postgres_database):
+    async with connected(postgres_database) as first:
+        assert first.predecessor_is_gone
+        let_the_heartbeat_expire(postgres_database)
+        async with connected(postgres_database) as second:
+            assert not second.predecessor_is_gone
+            await second.connect()
+            assert not second.predecessor_is_gone
+        async with connected(postgres_database) as third:
+            assert third.predecessor_is_gone
+
+
+async def test_a_deposed_owner_cannot_commit_reconnect_or_release(postgres_database):
+    async with connected(postgres_database) as old:
+        let_the_heartbeat_expire(postgres_database)
+        async with connected(postgres_database) as new:
+            with pytest.raises(Unavailable, match="another owner has taken over"):
+                await old.commit(batch_of(Note("b", "stale")))
+            with pytest.raises(Locked):
+                await old.connect()
+            await old.release()
+            await new.commit(batch_of(Note("b", "fresh")))
+        await old.connect()
+        assert await titles(old) == ["fresh"]
+
+
+async def test_a_heartbeat_finds_out_about_a_takeover(postgres_database):
+    async with connected(f"{postgres_database}&takeover_after=2") as old:
+        let_the_heartbeat_expire(postgres_database)
+        async with connected(postgres_database):
+            with pytest.raises(Unavailable, match="another owner has taken over"):
+                await old.guard_ownership()
+
+
+async def test_an_owner_that_is_cut_off_stops_before_a_standby_may_start(postgres_database, relay):
+    async def guard():
+        with pytest.raises(Unavailable):
+            await owner.guard_ownership()
+        assert execute(postgres_database, f"select expires_at > now() from {OWNER_ROW}") == [(True,)]
+
+    async with connected(f"{relay.reroute(postgres_database)}&takeover_after=3") as owner:
+        relay.is_silent = True
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(guard)
+            with pytest.raises(Unavailable):
+                await owner.commit(batch_of(Note("b", "unheard")))
+        relay.is_silent = False
+
+
+async def test_a_read_on_a_hung_connection_gives_up(postgres_database, relay):
+    url = f"{relay.reroute(postgres_database)}&takeover_after=1"
+    async with connected(postgres_database), connected(url, read_only=True) as reader:
+        await titles(reader)
+        relay.is_silent = True
+        with pytest.raises(Unavailable, match="did not answer in time"):
+            await titles(reader)
+        relay.is_silent = False
+        assert await titles(reader) == []
+
+
+@pytest.mark.parametrize("successor", ["standby", "itself"])
+async def test_a_half_sent_commit_that_holds_the_lock_keeps_nobody_out(postgres_database, relay, successor):
+    async def commit():
+        with pytest.raises(Unavailable):
+            await old.commit(batch_of(Note("b", "halfway")))
+
+    holders = f"select from pg_locks where relation = '{OWNER_ROW}'::regclass and mode = 'RowShareLock'"
+    async with connected(relay.reroute(postgres_database)) as old, trio.open_nursery() as nursery:
+        relay.stall_at = b"halfway"
+        nursery.start_soon(commit)
+        while execute(postgres_database, f"select exists({holders})") == [(False,)]:
+            await trio.sleep(0.01)
+        if successor == "itself":
+            await old.connect()
+            assert await titles(old) == []
+        else:
+            let_the_heartbeat_expire(postgres_database)
+            async with connected(postgres_database) as new:
+                assert await titles(new) == []
+
+
+@pytest.mark.parametrize(("fault", "kept"), [("drop_request_at", []), ("drop_answer_at", ["in doubt"])])
+async def test_a_reconnect_shows_what_became_of_a_commit_in_doubt(postgres_database, relay, fault, kept):
+    async with connected(relay.reroute(postgres_database)) as backend:
+        setattr(relay, fault, b"in doubt")
+        with pytest.raises(Unavailable):
+            await backend.commit(batch_of(Note("b", "in doubt")))
+        with pytest.raises(Unavailable, match="was lost"):
+            await backend.commit(batch_of(Note("b", "later")))
+        await backend.connect()
+        assert await titles(backend) == kept
+
+
+async def test_the_heartbeat_keeps_real_time_under_a_mock_clock(postgres_database, autojump_clock):
+    expiry = f"select expires_at from {OWNER_ROW}"
+    async with connected(f"{postgres_database}&takeover_after=2") as owner, trio.open_nursery() as nursery:
+        first = execute(postgres_database, expiry)
+        nursery.start_soon(owner.guard_ownership)
+        await trio.sleep(2 * 86400)
+        await owner.commit(batch_of(Note("b", "two days on")))
+        assert trio.current_time() == 2 * 86400
+        while execute(postgres_database, expiry) == first:
+            await trio.to_thread.run_sync(time.sleep, 0.05)
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_standby_keeps_waiting_while_the_server_restarts(postgres_server, postgres_database):
+    async def stand_by():
+        async with open_backend(postgres_database, SCHEMA, Environment(), lock_timeout=60) as standby:
+            assert standby.predecessor_is_gone
+
+    waiting = "select exists(select from pg_stat_activity where query like 'select (token is null%')"
+    async with trio.open_nursery() as nursery, connected(postgres_database):
+        nursery.start_soon(stand_by)
+        while execute(postgres_database, waiting) == [(False,)]:
+            await trio.sleep(0.01)
+        await trio.sleep(0.2)
+        postgres_server.crash()
+        try:
+            await trio.sleep(0.3)
+        finally:
+            postgres_server.start()
