@@ -317,6 +317,8 @@ class SubmissionStore:
             joining = []
             for row in ledger.queue.values():
                 (input,) = await read_inputs(visit.journal, [row])
+                if input is None:
+                    await visit.fail_unreadable(row.submission_id)
                 if not may_join(host_row, host_input, row, input, agent_name):
                     break
                 joining.append((row, input))
