@@ -112,8 +112,8 @@ class EndingCases(Contract[SubmissionStore]):
 
     @case
     async def test_only_a_direct_submission_reserves_its_own_record(self, store: SubmissionStore) -> None:
-        for input, named in [(dispatch("a"), "a"), (direct("b", id="bob"), "someone else")]:
-            owned = await start(store, input)
+        dispatched, prompted = await start(store, dispatch("a")), await start(store, direct("b", id="bob"))
+        for owned, named in [(dispatched, "a"), (prompted, "someone else")]:
             expect_equal(await store.reserve_submission_settlement(owned, "record", completed(named)), None)
             expect_fields(await get(store, owned.submission_id), status="running")
 

@@ -1,0 +1,187 @@
+"""The ledger with no loop and no disk: above all, the rules that no store operation reaches."""
+
+import attrs
+import pytest
+
+from coordinator_storage import Durability, Route
+from coordinator_storage.journal import Transaction
+from coordinator_storage.submissions.ledger import SubmissionLedger, Verdict, may_join
+from coordinator_storage.submissions.records import Failure
+from coordinator_storage.submissions.sequence import Sequence
+from coordinator_storage.submissions.tables import SUBMISSIONS, Reservation, SubmissionRow, failure_of
+from coordinator_storage.submissions.transitions import TRANSITIONS, BrokenInvariant, advance
+from coordinator_storage.testing.submissions.steps import SESSION, completed, direct, ids
+
+
+class Bench:
+    """A ledger whose every change is checked against the rows that it wrote."""
+
+    def __init__(self, *queued):
+        self.ledger = SubmissionLedger(SESSION, Sequence())
+        self.now = 100
+        self.disk = {}
+        self.rows = {id: self.do("admit", direct(id)) for id in queued}
+        for id in queued:
+            self.do("mark_ready", id)
+
+    def do(self, method, *arguments):
+        transaction = Transaction(self.now)
+        result = getattr(self.ledger, method)(transaction, *arguments)
+        self.written = [key[0] for table, key, _ in transaction.changes if table is SUBMISSIONS]
+        self.disk |= {key: row for table, key, row in transaction.changes if table is SUBMISSIONS}
+        stored = sorted((SubmissionRow(*row) for row in self.disk.values()), key=lambda row: row.sequence)
+        reloaded = SubmissionLedger(SESSION, Sequence(), [row for row in stored if row.settled_at is None])
+        assert list(map(attrs.asdict, reloaded.rows())) == list(map(attrs.asdict, self.ledger.rows()))
+        return result
+
+    def claim(self, id):
+        return self.do("claim", id, "first", "owner", 500)
+
+    def join(self, id):
+        self.do("claim_for_join", self.ledger.host, self.rows[id])
+        self.do("finalize_join", self.rows[id])
+
+
+def test_the_legal_moves_are_those_of_the_lifecycle():
+    assert {(before, after) for (before, _), after in TRANSITIONS.items()} == {
+        *(("queued", after) for after in ("running", "joining", "settled")),
+        *(("running", after) for after in ("running", "queued", "terminalizing", "settled")),
+        ("terminalizing", "settled"),
+        *(("joining", after) for after in ("joined", "queued")),
+        *(("joined", after) for after in ("settled", "queued")),
+    }
+    with pytest.raises(BrokenInvariant, match="a settled submission cannot settle"):
+        advance("settled", "settle")
+
+
+def test_refusals_and_repeats_write_nothing():
+    bench = Bench("a", "b")
+    host = bench.claim("a")
+    repeats = [("apply_input", host, None), ("request_recovery", host), ("request_abort", [host])]
+    for repeat in repeats:
+        bench.do(*repeat)
+    bench.now += 1
+    for call in [*repeats, ("mark_ready", "b"), ("claim", "b", "x", "x", 1), ("requeue", host)]:
+        bench.do(*call)
+        assert bench.written == [], call
+
+
+def test_the_fence_names_the_submission_the_attempt_and_the_status():
+    bench = Bench("a", "b")
+    host, owned = bench.claim("a"), bench.ledger.owned
+    assert [owned("a", "first"), owned("a", "other"), owned("b", "first")] == [host, None, None]
+    bench.do("reserve", host, Reservation("record", completed("a")))
+    assert [owned("a", "first"), owned("a", "first", or_reserved=True)] == [None, host]
+
+
+def test_a_queued_row_can_be_settled_from_anywhere_in_the_queue():
+    bench = Bench("a", "b", "c")
+    failure = Failure("unknown_agent", "", "no such agent")
+    (settled,) = bench.do("settle", bench.rows["b"], Verdict("failed", None, failure))
+    assert (settled.status, settled.settled_at, failure_of(settled)) == ("settled", 100, failure)
+    assert ids(bench.ledger.rows()) == ["a", "c"]
+
+
+def test_a_host_settles_with_its_joins_in_order_and_alone_stores_the_result():
+    bench = Bench("host", "b", "c", "d")
+    host = bench.claim("host")
+    bench.join("c")
+    bench.join("b")
+    settled = bench.do("settle", host, Verdict("completed", '"answer"'))
+    assert [(row.submission_id, row.result) for row in settled] == [
+        ("host", '"answer"'),
+        ("b", None),
+        ("c", None),
+    ]
+    assert bench.ledger.head is bench.rows["d"]
+
+
+def test_a_joined_row_returns_to_its_place_unapplied_and_with_the_abort():
+    bench = Bench("host", "b", "c")
+    bench.claim("host")
+    bench.join("b")
+    assert bench.do("request_abort", bench.ledger.rows()) == ["host", "c"]
+    row = bench.rows["b"]
+    bench.do("revert", [row])
+    assert (row.status, row.joined_into, row.input_applied_at, row.abort_requested_at) == (
+        "queued",
+        None,
+        None,
+        100,
+    )
+    assert list(bench.ledger.queue) == ["b", "c"]
+
+
+def test_an_excuse_stops_the_clock_and_covers_one_attempt():
+    bench = Bench("a")
+    host = bench.claim("a")
+    bench.do("apply_input", host, Durability(max_retry=2, timeout_at=150))
+    bench.do("excuse", host, "stopped", 50)
+    assert (host.excuse, host.time_left_ms, host.lease_expires_at) == ("stopped", 50, 0)
+    for bench.now, count in [(9000, 2), (9010, 3)]:
+        bench.do("replace_attempt", host, "next", ("heir", 9999))
+        assert (host.attempt_count, host.excused_attempts, host.timeout_at) == (count, 1, 9050)
+        assert (host.excuse, host.time_left_ms, host.lease_expires_at) == (None, None, 9999)
+
+
+def test_a_wait_that_ends_in_the_same_attempt_moves_the_deadline_and_excuses_nothing():
+    bench = Bench("a")
+    host = bench.claim("a")
+    bench.do("excuse", host, "parked", 0)
+    bench.now = 9000
+    bench.do("withdraw_excuse", host, 9500)
+    assert (host.timeout_at, host.lease_expires_at, host.excuse, host.excused_attempts) == (
+        9000,
+        9500,
+        None,
+        0,
+    )
+
+
+def test_a_clock_stopped_without_an_excuse_keeps_the_lease_and_spends_the_attempt():
+    bench = Bench("a")
+    host = bench.claim("a")
+    bench.do("excuse", host, None, 50)
+    bench.do("replace_attempt", host, "next", None)
+    assert (host.timeout_at, host.lease_expires_at, host.excused_attempts) == (150, 500, 0)
+
+
+def test_a_settled_row_keeps_no_excuse():
+    bench = Bench("a")
+    host = bench.claim("a")
+    bench.do("excuse", host, "parked", 50)
+    bench.do("settle", host, Verdict.reported("aborted", None))
+    assert (host.excuse, host.time_left_ms, failure_of(host).code) == (None, None, "aborted")
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("host", {"abort_requested_at": 0}),
+        ("row", {"abort_requested_at": 0}),
+        ("row", {"canonical_ready_at": None}),
+        ("input", {"agent": "other"}),
+        *(
+            (part, change)
+            for part in ("host_input", "input")
+            for change in (
+                None,
+                {"join_while_busy": False},
+                {"instance_uid": "x"},
+                {"reply_to": Route("s", 1)},
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_each_condition_alone_prevents_a_join(part, change):
+    bench = Bench("host", "b")
+    parts = {
+        "host": bench.claim("host"),
+        "host_input": direct("host"),
+        "row": bench.rows["b"],
+        "input": direct("b"),
+    }
+    assert may_join(**parts, agent="chat")
+    parts[part] = change and attrs.evolve(parts[part], **change)
+    assert not may_join(**parts, agent="chat")
