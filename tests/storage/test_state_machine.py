@@ -18,6 +18,7 @@ from .rigs import SetClock
 
 IDS = list("abcdefgh")
 DATA = st.data()
+KINDS = st.sampled_from(["direct", "dispatch"])
 SESSIONS = st.sampled_from(["x", "x", "x", "y"])
 NAMES = st.sampled_from(["one", "two"])
 EXPIRIES = st.sampled_from([0, 1010, 10**9])
@@ -67,21 +68,26 @@ class StoreAgainstModel(RuleBasedStateMachine):
         row = self.model.rows.get(id)
         return id, row.attempt_id if row and row.attempt_id and data.draw(MOSTLY) else data.draw(NAMES)
 
-    @initialize(
-        kind=st.sampled_from(["direct", "dispatch"]), followers=st.integers(0, 3), joining=st.booleans()
-    )
-    def begin_with_a_running_session(self, kind, followers, joining):
-        for id in IDS[: followers + 1]:
+    @initialize(kind=KINDS, joins=st.lists(st.booleans(), max_size=3), queued=st.integers(0, 2))
+    def begin_with_a_busy_session(self, kind, joins, queued):
+        """A host, its joins and a queue, since chance alone would seldom build all three."""
+        host = ("a", "one")
+        self.admit("a", kind, "x", joins=True, ready=True)
+        self.model.claim(*host, "one", 1010)
+        self.call(self.store.claim_submission, claim(*host, owner_id="one", expires_at=1010))
+        for id, finalized in zip("bcd", joins, strict=False):
             self.admit(id, kind, "x", joins=True, ready=True)
-        self.model.claim("a", "one", "one", 1010)
-        self.call(self.store.claim_submission, claim("a", "one", owner_id="one", expires_at=1010))
-        if joining:
-            self.model.claim_joinable("a", "one")
-            self.call(self.store.claim_joinable_submissions, attempt("a", "one"), "chat")
+            self.model.claim_joinable(*host)
+            self.call(self.store.claim_joinable_submissions, attempt(*host), "chat")
+            if finalized:
+                self.model.finalize_join(*host, id)
+                self.call(self.store.finalize_joined_submission, attempt(*host), id)
+        for id in "ef"[:queued]:
+            self.admit(id, kind, "x", joins=True, ready=True)
 
     @rule(
         id=st.sampled_from(IDS),
-        kind=st.sampled_from(["direct", "dispatch"]),
+        kind=KINDS,
         session=SESSIONS,
         joins=MOSTLY,
         ready=MOSTLY,
@@ -121,17 +127,29 @@ class StoreAgainstModel(RuleBasedStateMachine):
         answer = self.call(self.store.mark_submission_input_applied, attempt(*host), durability)
         assert answer is self.model.apply_input(*host, budget)
 
-    @rule(data=DATA, move=st.sampled_from(["recover", "requeue", "complete", "fail", "walk"]))
-    def move_the_host(self, data, move):
-        store, model, host = self.store, self.model, self.pick_host(data)
-        operation, expected = {
-            "recover": (store.request_submission_recovery, model.request_recovery),
-            "requeue": (store.requeue_submission_before_input_applied, model.requeue),
-            "complete": (store.complete_submission, partial(model.end, outcome="completed")),
-            "fail": (partial(store.fail_submission, error="why"), partial(model.end, outcome="failed")),
-            "walk": (partial(store.claim_joinable_submissions, agent_name="chat"), model.claim_joinable),
-        }[move]
-        assert self.call(operation, attempt(*host)) == expected(*host)
+    def move_the_host(self, data, operation, expected, *arguments):
+        host = self.pick_host(data)
+        assert self.call(operation, attempt(*host), *arguments) == expected(*host)
+
+    @rule(data=DATA)
+    def request_recovery(self, data):
+        self.move_the_host(data, self.store.request_submission_recovery, self.model.request_recovery)
+
+    @rule(data=DATA)
+    def requeue(self, data):
+        self.move_the_host(data, self.store.requeue_submission_before_input_applied, self.model.requeue)
+
+    @rule(data=DATA)
+    def complete(self, data):
+        self.move_the_host(data, self.store.complete_submission, partial(self.model.end, outcome="completed"))
+
+    @rule(data=DATA)
+    def fail(self, data):
+        self.move_the_host(data, self.store.fail_submission, partial(self.model.end, outcome="failed"), "why")
+
+    @rule(data=DATA)
+    def claim_joinable(self, data):
+        self.move_the_host(data, self.store.claim_joinable_submissions, self.model.claim_joinable, "chat")
 
     @rule(data=DATA, record_id=NAMES, outcome=OUTCOMES)
     def reserve(self, data, record_id, outcome):
@@ -220,7 +238,7 @@ TestStoreAgainstModel.settings = settings(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=40,
-    stateful_step_count=30,
+    max_examples=60,
+    stateful_step_count=20,
     suppress_health_check=[HealthCheck.too_slow],
 )
