@@ -1,0 +1,82 @@
+"""Never lose, repeat or reorder a message to an agent, whatever crashes."""
+
+from coordinator_storage.errors import (
+    Busy,
+    Closed,
+    Conflict,
+    CoordinatorError,
+    Deadlock,
+    IncompatibleDatabase,
+    InvalidInput,
+    Locked,
+    NotFound,
+    Overloaded,
+    ReplayMismatch,
+    StaleAttempt,
+    StepFailed,
+    StepInterrupted,
+    TooLarge,
+    Unavailable,
+    UnknownAgent,
+)
+from coordinator_storage.sessions.history import Entry
+from coordinator_storage.submissions.records import Failure, Message, Receipt, Route, Settlement, Submission
+from coordinator_storage.turns.calls import Question
+from coordinator_storage.values import Limits
+
+from .audience import Delta, Reset
+from .hub import Coordinator
+from .opening import open_coordinator
+from .outbox.items import DeadItem, Outgoing, RetryAfter, Undeliverable
+from .reports import SessionInfo, SessionStatus, Statistics
+from .session import Session
+from .settings import Agent, Sink
+from .subagents.plans import Completion, Dispatch, Subtask
+from .turn.turn import Turn
+
+__all__ = [
+    "Agent",
+    "Busy",
+    "Closed",
+    "Completion",
+    "Conflict",
+    "Coordinator",
+    "CoordinatorError",
+    "DeadItem",
+    "Deadlock",
+    "Delta",
+    "Dispatch",
+    "Entry",
+    "Failure",
+    "IncompatibleDatabase",
+    "InvalidInput",
+    "Limits",
+    "Locked",
+    "Message",
+    "NotFound",
+    "Outgoing",
+    "Overloaded",
+    "Question",
+    "Receipt",
+    "ReplayMismatch",
+    "Reset",
+    "RetryAfter",
+    "Route",
+    "Session",
+    "SessionInfo",
+    "SessionStatus",
+    "Settlement",
+    "Sink",
+    "StaleAttempt",
+    "Statistics",
+    "StepFailed",
+    "StepInterrupted",
+    "Submission",
+    "Subtask",
+    "TooLarge",
+    "Turn",
+    "Unavailable",
+    "Undeliverable",
+    "UnknownAgent",
+    "open_coordinator",
+]

@@ -8,6 +8,7 @@ import enum
 import hashlib
 import json
 import math
+import reprlib
 from typing import Any, Final, TypeAlias
 
 import attrs
@@ -36,15 +37,21 @@ class Absent(enum.Enum):
 ABSENT: Final = Absent.ABSENT
 
 
+def show(value: object) -> str:
+    """A short `repr`, for an error's message."""
+    is_huge = isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS
+    return "an enormous integer" if is_huge else reprlib.repr(value)
+
+
 def check_integer(value: object, what: str, *, least: int = 0, most: int = MAX_INTEGER) -> int:
     if not isinstance(value, int) or isinstance(value, bool) or not least <= value <= most:
-        raise InvalidInput(f"{what} must be an integer from {least} to {most}, not {value!r:.60}")
+        raise InvalidInput(f"{what} must be an integer from {least} to {most}, not {show(value)}")
     return value
 
 
 def check_seconds(value: object, what: str, *, positive: bool = False) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool) or not value >= 0:
-        raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {value!r:.60}")
+        raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {show(value)}")
     if positive and not value:
         raise InvalidInput(f"{what} must be more than zero seconds")
     return value
@@ -82,10 +89,18 @@ def utf8_size(text: str, what: str) -> int:
         ) from None
 
 
+def check_text(value: object, what: str) -> str:
+    """Return `value` if it is text that can be looked for."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be a string, not a {type(value).__name__}")
+    utf8_size(value, what)
+    return value
+
+
 def check_name(value: object, what: str, limits: Limits) -> str:
     """Return `value` if it can serve as an id, a key or a name."""
     if not isinstance(value, str) or not value:
-        raise InvalidInput(f"{what} must be a non-empty string, not {value!r:.60}")
+        raise InvalidInput(f"{what} must be a non-empty string, not {show(value)}")
     if len(value) > limits.name_bytes or utf8_size(value, what) > limits.name_bytes:
         raise InvalidInput(f"{what} is longer than {limits.name_bytes} bytes (Limits.name_bytes)")
     return value if type(value) is str else str.__str__(value)
@@ -145,7 +160,7 @@ class Cleaner:
             return [self.copy(item, depth) for item in value]
         for key in value:
             if not isinstance(key, str):
-                raise InvalidInput(f"{self._what} has the key {key!r:.60}, and JSON keys must be strings")
+                raise InvalidInput(f"{self._what} has the key {show(key)}, and JSON keys must be strings")
         return {self.copy(key, depth): self.copy(item, depth) for key, item in value.items()}
 
     def _spend(self, size: int) -> None:

@@ -57,9 +57,9 @@ class DispatchLedger:
 
     @classmethod
     def begin(
-        cls, tx: Transaction, seed: CompletionDispatchSeed, plan: str | None = None
+        cls, tx: Transaction, seed: CompletionDispatchSeed, owner: str | None = None, plan: str | None = None
     ) -> "DispatchLedger":
-        row = DispatchRow(seed.dispatch_id, seed.target.session_id, to_text(seed), plan)
+        row = DispatchRow(seed.dispatch_id, seed.target.session_id, to_text(seed), owner, plan)
         tx.put(DISPATCHES, row)
         return cls(row)
 
@@ -74,6 +74,14 @@ class DispatchLedger:
     def committed(self) -> list[CompletionResource]:
         rows = [row for row in self._publications.values() if row.committed_at is not None]
         return [from_text(row.resource, CompletionResource) for row in rows]
+
+    def resource(self, publication_id: str) -> CompletionResource | None:
+        row = self._publications.get(publication_id)
+        return None if row is None else from_text(row.resource, CompletionResource)
+
+    @property
+    def publication_count(self) -> int:
+        return len(self._publications)
 
     def _conflict(self, problem: str) -> Conflict:
         return Conflict(f"dispatch {self.row.dispatch_id!r} {problem}")

@@ -13,6 +13,8 @@ class DispatchRow:
     dispatch_id: str
     session_id: str
     seed: str
+    owner: str | None = None
+    """For subagents, the place in its tree of the session that began it."""
     plan: str | None = None
     """For subagents, the tasks and who is waiting for them. A host's own dispatch has none."""
     status: Literal["open", "finalized", "applied", "abandoned"] = "open"
@@ -45,10 +47,11 @@ class TaskMessageRow:
 DISPATCHES = Table(
     "dispatches",
     DispatchRow,
-    fixed=3,
+    fixed=4,
     large=True,
     indexes=[
         Index("dispatches_owed", ("session_id", "dispatch_id"), where=("closed_at", "is", None)),
+        Index("dispatches_by_owner", ("owner",), where=("closed_at", "is", None)),
         Index("dispatches_closed", ("closed_at",), where=("closed_at", "is not", None)),
     ],
 )

@@ -41,9 +41,10 @@ class Batch:
     equals the original order, because a range delete also strikes out the rows merged before it.
     """
 
-    __slots__ = ("callbacks", "failures", "next", "range_deletes", "rows")
+    __slots__ = ("callbacks", "failures", "next", "number", "range_deletes", "rows")
 
-    def __init__(self) -> None:
+    def __init__(self, number: int = 1) -> None:
+        self.number = number
         self.rows: dict[Table[Any], dict[Values, Values | None]] = {}
         self.range_deletes: list[tuple[Table[Any], Sequence[Condition]]] = []
         self.callbacks: list[Callable[[], object]] = []
@@ -60,6 +61,9 @@ class Batch:
             if rows is None:
                 rows = self.rows[table] = {}
             if key is not None:
+                if table.has_fixed and values is not None and rows.get(key, ()) is None:
+                    # Merged into one upsert, it would keep the deleted row's fixed columns.
+                    self.range_deletes.append((table, table.having_key(key)))
                 rows[key] = values
                 continue
             self.range_deletes.append((table, values))

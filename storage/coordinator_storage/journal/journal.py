@@ -106,7 +106,7 @@ class Journal:
             self.check()
             self._wanted = Future()
             batch = self.committing = self.open_batch
-            self.open_batch = batch.next = Batch()
+            self.open_batch = batch.next = Batch(batch.number + 1)
             await self.backend.commit(batch)
             self.check()
             self.commits += 1
@@ -128,8 +128,17 @@ class Journal:
 
     async def read(self, *reads: Read) -> list[list[Any]]:
         """Answer each read from one snapshot of the disk. Pending changes are not seen."""
+        return _build(reads, await self._fetch(reads))
+
+    async def _fetch(self, reads: Sequence[Read]) -> list[list[Values]]:
         self.check()
-        return _build(reads, await self.backend.read(reads))
+        try:
+            found = await self.backend.read(reads)
+        except Unavailable as error:
+            self.fail(error)  # The connection may be broken, and only a restart makes a new one.
+            raise
+        self.check()
+        return found
 
     async def select(self, query: Query[R]) -> list[R]:
         return (await self.read(query))[0]
@@ -161,10 +170,8 @@ class Journal:
         between, and that it flushes before it reveals what it saw. A `Query` here takes no
         `limit`, `columns` or `count`, and costs a pass over its table's pending rows.
         """
-        self.check()
         batch: Batch | None = self.committing or self.open_batch
-        found = await self.backend.read(reads)
-        self.check()
+        found = await self._fetch(reads)
         while batch is not None:
             if batch.rows:
                 found = list(map(batch.overlay, reads, found))

@@ -34,7 +34,7 @@ def render_conditions(where: Sequence[Condition]) -> tuple[str, list[Any]]:
 
 def as_query(read: Read) -> Query[Any]:
     if isinstance(read, Lookup):
-        return Query(read.table, [(name, "=", v) for name, v in zip(read.table.key, read.key, strict=True)])
+        return Query(read.table, read.table.having_key(read.key))
     return read
 
 

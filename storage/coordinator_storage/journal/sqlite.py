@@ -1,10 +1,12 @@
 """The SQLite backends: a file in WAL mode, and memory."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import apsw
@@ -16,12 +18,13 @@ from .changes import Batch
 from .sqlite_statements import batch_statements, create_statements, fetch, write
 from .tables import Read, Schema, Values
 
+logger = logging.getLogger("coordinator")
+
 APPLICATION_ID = 0x53434F52  # "SCOR"
 SYNCHRONOUS = "full"
 
 _BUSY_TIMEOUT_MS = 5000
-_CHECKPOINT_RETRY_SECONDS = 0.05
-_CHECKPOINT_TRIES = 1200
+_QUIET_CHECKPOINT_TRIES = 20
 _WAL_KEPT_BYTES = 64 * 2**20
 _STATEMENT_CACHE = 512
 
@@ -98,9 +101,9 @@ class _Sqlite:
             partial_copy = Path(folder, path.name)
             partial_copy.touch(0o600)
             connection.execute("vacuum into ?", (str(partial_copy),))
-            _sync(partial_copy)
+            sync_path(partial_copy)
             partial_copy.rename(path)
-            _sync(path.parent)
+            sync_path(path.parent)
 
     def _complaints(self, connection: apsw.Connection) -> list[str]:
         try:
@@ -110,13 +113,15 @@ class _Sqlite:
 
 
 def check_backup_target(path: Path) -> None:
+    if path.parts and path.parts[0].startswith("postgres") and path.parts[0].endswith(":"):
+        raise InvalidInput("a backup goes to a SQLite file; for a Postgres target, use `coordinator copy`")
     if os.path.lexists(path):
         raise InvalidInput(f"{path} exists already, and a backup overwrites nothing; name a new file")
     if not path.parent.is_dir():
         raise InvalidInput(f"the folder {path.parent} does not exist; create it first")
 
 
-def _sync(path: Path) -> None:
+def sync_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -221,11 +226,16 @@ class SqliteBackend(_Sqlite):
 
     async def _checkpoint_at_open(self) -> None:
         """Sync what the last owner wrote: a killed process can leave rows that a power loss would undo."""
-        for _ in range(_CHECKPOINT_TRIES):
-            if await self._environment.offload(self._truncate_wal):
-                return
-            await trio.sleep(_CHECKPOINT_RETRY_SECONDS)
-        raise Unavailable(f"a reader keeps a transaction open on {self._name}; end it and try again")
+        for tries in count():
+            try:
+                if await self._environment.offload(self._truncate_wal):
+                    return
+                obstacle = "a reader keeps a transaction open"
+            except apsw.FullError:
+                obstacle = "the disk is full"
+            if tries == _QUIET_CHECKPOINT_TRIES:
+                logger.warning("waiting to open %r, because %s", self._name, obstacle)
+            await trio.sleep(0.05 if tries < _QUIET_CHECKPOINT_TRIES else 1.0)
 
     def _truncate_wal(self) -> bool:
         writer = self._connected(self._writer)

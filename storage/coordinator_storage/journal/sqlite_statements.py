@@ -92,4 +92,4 @@ def fetch(connection: apsw.Connection, reads: Sequence[Read]) -> list[list[Value
         return [_fetch(connection, reads[0])]
     with connection:
         found = [_fetch(connection, read) for read in reads]
-    return found
+    return found  # noqa: RET504

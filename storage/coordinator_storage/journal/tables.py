@@ -68,6 +68,7 @@ class Table(Generic[R]):
         self.key_size = key
         self.key = self.names[:key]
         self.changing = self.names[key + fixed :]
+        self.has_fixed = fixed > 0
         self.large = large
         self.indexes = tuple(indexes)
         self.pack: Callable[[R], Values] = operator.attrgetter(*self.names)
@@ -75,6 +76,9 @@ class Table(Generic[R]):
 
     def __repr__(self) -> str:
         return f"<Table {self.name}>"
+
+    def having_key(self, key: Values) -> list[Condition]:
+        return [(name, "=", value) for name, value in zip(self.key, key, strict=True)]
 
     def pick(self, values: Values, columns: Sequence[str]) -> Values:
         return tuple(values[self.position[name]] for name in columns)

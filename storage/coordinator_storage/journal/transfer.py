@@ -14,7 +14,7 @@ import trio
 from ..environment import Environment
 from ..errors import Unavailable
 from .changes import Batch
-from .sqlite import SYNCHRONOUS, SqliteBackend, _sync, check_backup_target
+from .sqlite import SYNCHRONOUS, SqliteBackend, sync_path, check_backup_target
 from .sqlite_statements import batch_statements
 from .tables import Query, Read, Schema, Values
 
@@ -86,4 +86,4 @@ async def write_new_file(
             await backend.disconnect()
             await backend.release()
         unfinished.rename(path)
-        await environment.offload(partial(_sync, path.parent))
+        await environment.offload(partial(sync_path, path.parent))

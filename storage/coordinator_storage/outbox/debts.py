@@ -17,11 +17,11 @@ class DebtRow:
     session_key: str
     submission_id: str | None
     created_at: int
-    """When it was incurred, or last brought back from the dead."""
     attempt: int = 0
     due_at: int = 0
     claimed_at: int | None = None
     """Set while an at-most-once delivery is under way."""
+    failing_since: int | None = None
     dead_at: int | None = None
     last_error: str | None = None
 

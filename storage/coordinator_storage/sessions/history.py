@@ -11,9 +11,9 @@ from ..errors import InvalidInput
 from ..journal import Condition, Journal, Lookup, Query
 from ..submissions.inputs import message_to_json
 from ..submissions.reading import read_settlement
-from ..submissions.tables import PAYLOADS, SUBMISSIONS, read_input
+from ..submissions.tables import PAYLOADS, SUBMISSIONS, SubmissionRow, read_input
 from ..values import Json, check_integer, loads_optional
-from .tables import HISTORY, EntryKind, HistoryRow
+from .tables import HISTORY, EntryKind, HistoryRow, SessionRow
 
 
 @attrs.frozen(kw_only=True)
@@ -55,13 +55,26 @@ async def read_history(
 
     A `limit` keeps the oldest of them if `after` is given, and the newest otherwise.
     """
+    where: list[Condition] = [("session_key", "=", session_key)]
+    return await _read_range(journal, where, after, before, kinds, limit, newest=after is None)
+
+
+async def _read_range(
+    journal: Journal,
+    common: list[Condition],
+    after: int | None,
+    before: int | None,
+    kinds: Collection[str] | None,
+    limit: int | None,
+    *,
+    newest: bool,
+) -> list[Entry]:
     for name, value in (("after", after), ("before", before), ("limit", limit)):
         if value is not None:
             check_integer(value, name)
-    common: list[Condition] = [("session_key", "=", session_key)]
     if (wanted := check_kinds(kinds)) is not None:
         common.append(("kind", "in", wanted))
-    backwards = limit is not None and after is None
+    backwards = limit is not None and newest
     page_rows = journal.environment.tuning.page_rows
     entries: list[Entry] = []
     while limit is None or len(entries) < limit:
@@ -110,4 +123,29 @@ async def _entries(journal: Journal, rows: list[HistoryRow]) -> list[Entry]:
                 session_key=row.session_key,
             )
         )
+    return entries
+
+
+async def read_turn_history(
+    journal: Journal,
+    session: SessionRow,
+    turn: SubmissionRow,
+    kinds: Collection[str] | None,
+    limit: int | None,
+) -> list[Entry]:
+    """The newest summary and the entries from there to the turn, of which `limit` keeps the last."""
+    await trio.lowlevel.checkpoint()
+    key, summary = session.session_key, session.summary_offset
+    # A message that had joined another turn has its own input among them, which is not its past.
+    entries = await _read_range(
+        journal,
+        [("session_key", "=", key), ("offset", "!=", turn.input_offset)],
+        turn.history_after,
+        (turn.history_until or 0) + 1,
+        kinds,
+        limit,
+        newest=True,
+    )
+    if summary and (limit is None or len(entries) < limit):
+        entries[:0] = await read_history(journal, key, after=summary - 1, before=summary + 1, kinds=kinds)
     return entries

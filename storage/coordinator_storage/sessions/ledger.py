@@ -2,7 +2,7 @@
 
 import attrs
 
-from ..journal import Transaction
+from ..journal import Condition, Transaction
 from ..submissions.tables import SUBMISSIONS, SubmissionRow
 from .instances import count_sessions
 from .tables import HISTORY, SESSIONS, STATES, EntryKind, HistoryRow, InstanceRow, SessionRow, StateRow
@@ -87,8 +87,31 @@ class SessionLedger:
             row.input_offset = self.append(tx, "input", row.submission_id, row.joined_into)
             tx.put(SUBMISSIONS, row)
 
-    def fix_view(self, row: SubmissionRow) -> None:
-        """Settle, at a turn's first attempt, which entries all its attempts will see."""
+    def enter_turn(self, tx: Transaction, row: SubmissionRow) -> None:
+        """At a turn's first attempt, fix which entries all its attempts will see, and enter its input."""
         if row.history_until is None:
             row.history_after = max(self.row.expired_offset, self.row.summary_offset)
             row.history_until = self.last_offset
+            if row.input_offset is not None:  # It had joined another turn, which never read it.
+                tx.put(SUBMISSIONS, row)
+        self.enter_input(tx, row)
+
+    def count_delayed(self, tx: Transaction, change: int) -> None:
+        self.row.delayed_count += change
+        self.save(tx)
+
+    def expire(self, tx: Transaction, horizon: int, submission_ids: list[str]) -> None:
+        """Hide the entries up to `horizon` from new turns, and delete those of these submissions.
+
+        The newest summary stays, until a later round finds that there is a newer one.
+        """
+        row = self.row
+        if not self.exists:
+            return
+        if horizon > row.expired_offset:
+            row.expired_offset = horizon
+            self.save(tx)
+        if submission_ids:
+            old: tuple[Condition, ...] = (("session_key", "=", row.session_key), ("offset", "<=", horizon))
+            tx.delete_where(HISTORY, *old, ("kind", "!=", "summary"), ("submission_id", "in", submission_ids))
+            tx.delete_where(HISTORY, *old, ("kind", "=", "summary"), ("offset", "<", row.summary_offset))

@@ -6,6 +6,7 @@ import attrs
 
 from ..journal import Index, Table
 from ..submissions.records import Kind
+from ..submissions.tables import SubmissionRow
 
 EntryKind: TypeAlias = Literal["input", "note", "summary", "settlement"]
 
@@ -97,6 +98,19 @@ class DelayedRow:
     payload_size: int
     hop_count: int
 
+    def as_submission(self) -> SubmissionRow:
+        """The row that it will have in the queue, with no sequence yet."""
+        return SubmissionRow(
+            self.submission_id,
+            self.session_key,
+            0,
+            self.kind,
+            self.accepted_at,
+            self.payload_size,
+            None,
+            self.hop_count,
+        )
+
 
 INSTANCES = Table("instances", InstanceRow, key=2, large=True)
 SESSIONS = Table(
@@ -111,10 +125,14 @@ SESSIONS = Table(
 STATES = Table("states", StateRow, large=True)
 HISTORY = Table("history", HistoryRow, key=2, large=True)
 KEYS = Table(
-    "keys", KeyRow, key=2, large=True, indexes=[Index("keys_by_age", ("accepted_at", "submission_id"))]
+    "keys", KeyRow, key=2, large=True, indexes=[Index("keys_by_age", ("accepted_at", "session_key", "key"))]
 )
 ABORT_KEYS = Table(
-    "abort_keys", AbortKeyRow, key=2, large=True, indexes=[Index("abort_keys_by_age", ("accepted_at",))]
+    "abort_keys",
+    AbortKeyRow,
+    key=2,
+    large=True,
+    indexes=[Index("abort_keys_by_age", ("accepted_at", "session_key", "key"))],
 )
 DELAYED = Table("delayed", DelayedRow, indexes=[Index("delayed_by_session", ("session_key", "position"))])
 

@@ -6,7 +6,7 @@ the rows that it changed. A refusal returns `None` or `False`, and changes nothi
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
+from itertools import chain, takewhile
 
 import attrs
 
@@ -138,6 +138,7 @@ class SubmissionLedger:
         *,
         origin: str | None = None,
         hop_count: int = 0,
+        ready: bool = False,
     ) -> SubmissionRow | None:
         """Queue `input`, or find it admitted already. `known` is what the store holds under its id.
 
@@ -161,6 +162,8 @@ class SubmissionLedger:
             origin,
             hop_count,
         )
+        if ready:
+            row.canonical_ready_at = tx.now
         self.enqueue(tx, row)
         return row
 
@@ -290,9 +293,19 @@ class SubmissionLedger:
         if rows:
             self._return_to_queue(rows)
 
+    def revert_unfinished_joins(self, tx: Transaction) -> None:
+        """Keep only the joined rows that directly follow the host, so that none overtakes an older one."""
+        waiting = [row.sequence for row in self.rows() if row.status in ("queued", "joining")]
+        first = min(waiting, default=None) if self.attached else None
+        if first is not None:
+            self.revert(tx, [row for row in self.list_attached() if row.sequence >= first])
+
     def _return_to_queue(self, rows: Collection[SubmissionRow]) -> None:
-        in_order = sorted([*rows, *self.queue.values()], key=lambda row: row.sequence)
-        self.queue = OrderedDict((row.submission_id, row) for row in in_order)
+        newest = max(row.sequence for row in rows)
+        front = [*rows, *takewhile(lambda row: row.sequence < newest, self.queue.values())]
+        for row in sorted(front, key=lambda row: row.sequence, reverse=True):
+            self.queue[row.submission_id] = row
+            self.queue.move_to_end(row.submission_id, last=False)
 
     # Endings
 

@@ -27,6 +27,11 @@ def is_suspect(row: SubmissionRow) -> bool:
     return row.excuse is None and interruptions(row) >= SUSPECT_AFTER_INTERRUPTIONS
 
 
+def is_asleep(row: SubmissionRow) -> bool:
+    """Say whether the row is parked, so that only the end of a wait gives it work."""
+    return row.excuse == "parked" and row.status == "running" and row.abort_requested_at is None
+
+
 def presumed_dead_at(row: SubmissionRow, marker_created_at: int | None, lease_ms: int) -> int:
     """The first time at which an attempt that is not live here counts as interrupted."""
     if row.recovery_requested_at is not None or row.excuse is not None:

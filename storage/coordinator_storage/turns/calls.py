@@ -2,6 +2,7 @@
 
 import hashlib
 from typing import Literal, TypeAlias
+from urllib.parse import unquote
 
 import attrs
 
@@ -32,6 +33,10 @@ class CallRow:
     data: str | None = None
     """A question, or the id of the dispatch that is awaited."""
     result: str | None = None
+
+    @property
+    def name(self) -> str:
+        return unquote(self.path.rpartition("/")[2].rpartition("#")[0])
 
 
 @attrs.frozen(kw_only=True)

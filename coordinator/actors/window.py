@@ -1,0 +1,53 @@
+"""The few payloads that an actor keeps in memory: those at the head of its queue."""
+
+from itertools import dropwhile
+
+from coordinator_storage.journal import Journal
+from coordinator_storage.submissions.ledger import SubmissionLedger
+from coordinator_storage.submissions.reading import read_inputs
+from coordinator_storage.submissions.records import SubmissionInput
+from coordinator_storage.submissions.tables import SubmissionRow
+
+_READ_AHEAD_ROWS = 64
+
+
+class Window:
+    __slots__ = ("_capacity", "_inputs", "_journal", "_size")
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._capacity = journal.environment.tuning.window_bytes
+        self._inputs: dict[str, SubmissionInput | None] = {}
+        self._size = 0
+
+    def offer(self, row: SubmissionRow, input: SubmissionInput | None, *, always: bool = False) -> None:
+        if (
+            always or self._size + row.payload_size <= self._capacity
+        ) and row.submission_id not in self._inputs:
+            self._inputs[row.submission_id] = input
+            self._size += row.payload_size
+
+    def drop(self, row: SubmissionRow) -> None:
+        if row.submission_id in self._inputs:
+            del self._inputs[row.submission_id]
+            self._size -= row.payload_size
+
+    def trim(self) -> None:
+        """Let go of an oversized head, which was kept in the hope that it would start at once."""
+        if self._size > self._capacity:
+            self._inputs.clear()
+            self._size = 0
+
+    async def get(self, ledger: SubmissionLedger, row: SubmissionRow) -> SubmissionInput | None:
+        """The row's input, or `None` if it is unreadable. A miss also reads the rows that follow."""
+        if row.submission_id not in self._inputs:
+            rows, room = [row], self._capacity - row.payload_size
+            for later in dropwhile(lambda queued: queued.sequence <= row.sequence, ledger.queue.values()):
+                room -= later.payload_size
+                if room < 0 or len(rows) == _READ_AHEAD_ROWS:
+                    break
+                rows.append(later)
+            inputs = await read_inputs(self._journal, rows)
+            self._inputs = {read.submission_id: input for read, input in zip(rows, inputs, strict=True)}
+            self._size = sum(read.payload_size for read in rows)
+        return self._inputs[row.submission_id]

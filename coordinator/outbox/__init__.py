@@ -1,0 +1,1 @@
+"""Whatever a commit owes to another session or to the outside world."""

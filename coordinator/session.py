@@ -1,0 +1,247 @@
+"""The handle on one session."""
+
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+import trio
+
+from coordinator_storage.directory.addresses import session_address
+from coordinator_storage.errors import InvalidInput, Overloaded
+from coordinator_storage.sessions.history import Entry, read_history
+from coordinator_storage.submissions.inputs import clean_message, session_key
+from coordinator_storage.submissions.records import Kind, Message, Receipt, Route, Settlement
+from coordinator_storage.values import (
+    ABSENT,
+    Absent,
+    Json,
+    check_integer,
+    check_name,
+    check_seconds,
+    clean_json,
+    clean_object,
+    digest,
+    to_ms,
+)
+
+from .actors.aborting import abort_session
+from .actors.admission import Item, Request, admit
+from .actors.deleting import delete_session
+from .gate import Gate
+from .reports import SessionStatus, read_status
+from .subagents.plans import Dispatch
+from .subagents.results import list_children
+from .supervisors.root import Root
+from .turn.blocking import check_for_deadlock, waiting_frame
+from .waiting import wait_for_settlement
+from .watching import Watch, open_watch
+
+_ROW_BYTES = 1024  # About what a submission costs besides its message.
+
+
+class Session:
+    """A cheap handle: the session itself is made by its first message."""
+
+    __slots__ = ("_gate", "_root", "_root_key", "agent", "id", "key", "name")
+
+    def __init__(self, root: Root, gate: Gate, agent: str, id: str, name: str, root_key: str | None) -> None:
+        self._root = root
+        self._gate = gate
+        self._root_key = root_key
+        self.agent = agent
+        self.id = id
+        self.name = name
+        self.key = session_key(agent, id, name)
+
+    def __repr__(self) -> str:
+        return f"<Session {self.key!r}>"
+
+    @property
+    def address(self) -> str:
+        """Where other agents can `tell` it something."""
+        return session_address(self.key, self._root_key)
+
+    # Sending
+
+    async def send(
+        self,
+        message: str | Message,
+        *,
+        key: str | None = None,
+        join: bool = True,
+        reply_to: Route | None = None,
+        delay: float | None = None,
+        initial_data: Json = ABSENT,
+        uid: str | Absent | None = ABSENT,
+        tenant: str | None = None,
+        actor: dict[str, Json] | None = None,
+    ) -> Receipt:
+        """Queue a message, and return once it is durable.
+
+        The same `key` and content give the first receipt again. With `join`, a running turn may
+        take the message. `uid=None` requires a new instance, and a string that very one.
+        """
+        request = self._request("dispatch", join, reply_to, delay, initial_data, uid, tenant, actor)
+        return (await self._admit(request, (message,), (key,)))[0]
+
+    async def send_many(
+        self,
+        messages: Iterable[str | Message],
+        *,
+        keys: Iterable[str | None] | None = None,
+        join: bool = True,
+        reply_to: Route | None = None,
+        delay: float | None = None,
+        initial_data: Json = ABSENT,
+        uid: str | Absent | None = ABSENT,
+        tenant: str | None = None,
+        actor: dict[str, Json] | None = None,
+    ) -> list[Receipt]:
+        """Queue all of the messages, in order and in one commit, or none of them."""
+        listed = self._as_list(messages, "messages")
+        listed_keys = [None] * len(listed) if keys is None else self._as_list(keys, "keys")
+        if len(listed_keys) != len(listed):
+            raise InvalidInput(
+                f"there are {len(listed)} messages and {len(listed_keys)} keys; give one for each"
+            )
+        request = self._request("dispatch", join, reply_to, delay, initial_data, uid, tenant, actor)
+        return await self._admit(request, listed, listed_keys)
+
+    async def prompt(
+        self,
+        message: str | Message,
+        *,
+        key: str | None = None,
+        reply_to: Route | None = None,
+        delay: float | None = None,
+        initial_data: Json = ABSENT,
+        uid: str | Absent | None = ABSENT,
+        tenant: str | None = None,
+        actor: dict[str, Json] | None = None,
+    ) -> Settlement:
+        """Give a message a turn of its own, and wait for its settlement. Cancelling this aborts nothing."""
+        request = self._request("direct", False, reply_to, delay, initial_data, uid, tenant, actor)
+        if frame := waiting_frame(self._root.current().runtime):
+            check_for_deadlock(frame, self.key)
+        (receipt,) = await self._admit(request, (message,), (key,))
+        return await wait_for_settlement(self._root, receipt.submission_id)
+
+    def _as_list(self, items: Iterable[Json], what: str) -> list[Json]:
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+            raise InvalidInput(f"{what} must be a list, not a {type(items).__name__}")
+        backlog = self._root.settings.limits.backlog
+        listed = [item for _, item in zip(range(backlog + 1), items, strict=False)]
+        if len(listed) > backlog:
+            raise Overloaded(
+                f"over {backlog} {what} cannot fit the backlog (Limits.backlog); send fewer at once"
+            )
+        return listed
+
+    def _request(
+        self,
+        kind: Kind,
+        join: bool,
+        reply_to: Route | None,
+        delay: float | None,
+        initial_data: Json,
+        uid: str | Absent | None,
+        tenant: str | None,
+        actor: dict[str, Json] | None,
+    ) -> Request:
+        settings = self._root.settings
+        limits = settings.limits
+        settings.agent(self.agent)
+        return Request(
+            items=(),
+            kind=kind,
+            join=bool(join),
+            reply_to=None if reply_to is None else settings.route(reply_to),
+            delay_ms=0 if delay is None else to_ms(check_seconds(delay, "delay")),
+            initial_data=ABSENT
+            if initial_data is ABSENT
+            else clean_json(initial_data, "initial_data", limits),
+            uid=uid if uid is ABSENT or uid is None else check_name(uid, "uid", limits),
+            tenant=None if tenant is None else check_name(tenant, "tenant", limits),
+            actor=None if actor is None else clean_object(actor, "actor", limits),
+        )
+
+    async def _admit(
+        self, request: Request, messages: Sequence[object], keys: Sequence[object]
+    ) -> list[Receipt]:
+        limits, size, items = self._root.settings.limits, 0, []
+        for message, key in zip(messages, keys, strict=True):
+            cleaned, message_size = clean_message(message, limits)
+            size += message_size + _ROW_BYTES
+            if key is None:
+                items.append(Item(cleaned))
+            else:
+                items.append(Item(cleaned, check_name(key, "key", limits), _digest(cleaned, request)))
+        request.items = items
+        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._gate.enter(size)
+        try:
+            return await self._root.current().runtime.request(self.key, admit, request).wait()
+        finally:
+            self._gate.leave(size)
+
+    # Stopping and deleting
+
+    async def abort(self, *, key: str | None = None) -> list[str]:
+        """Ask all unsettled work here and in subagents to stop, and return this session's submission ids.
+
+        With a `key`, a repeat returns the same ids and leaves newer work alone.
+        """
+        if key is not None:
+            key = check_name(key, "key", self._root.settings.limits)
+        return await self._root.current().runtime.call(self.key, abort_session, key)
+
+    async def delete(self) -> None:
+        """Remove its data and its subagents', but not its keys. Raises `Busy` while work is unsettled."""
+        await self._root.current().runtime.call(self.key, delete_session)
+
+    # Looking
+
+    async def history(
+        self,
+        *,
+        after: int | None = None,
+        before: int | None = None,
+        kinds: Collection[str] | None = None,
+        limit: int | None = None,
+    ) -> list[Entry]:
+        """The entries between two offsets, oldest first. With `limit` and no `after`, the newest."""
+        journal = await self._root.journal()
+        return await read_history(journal, self.key, after=after, before=before, kinds=kinds, limit=limit)
+
+    def watch(self, *, after: int | None = None) -> AbstractAsyncContextManager[Watch]:
+        """Follow the entries after an offset (`None`: from now), with live deltas. No entry is lost."""
+        return open_watch(
+            self._root, self.agent, self.key, None if after is None else check_integer(after, "after")
+        )
+
+    async def status(self) -> SessionStatus:
+        """What the session is doing or waiting for, since when, and its backlog."""
+        return await self._root.current().runtime.call(self.key, read_status)
+
+    async def children(self) -> list[Dispatch]:
+        """The open dispatches of subagents that this session began."""
+        return await list_children(await self._root.journal(), self.key)
+
+
+def _digest(message: Message, request: Request) -> str:
+    """What must be the same for a key's second use to be a repeat. A route's `meta` is left out."""
+    route = request.reply_to
+    return digest(
+        [
+            message.body,
+            message.kind,
+            message.type,
+            message.data,
+            list(message.attachments) or None,
+            "join" if request.join else None,
+            route and [route.sink, route.target],
+            request.delay_ms or None,
+            None if request.initial_data is ABSENT else [request.initial_data],
+            None if request.uid is ABSENT else [request.uid],
+            request.actor,
+        ]
+    )

@@ -1,0 +1,116 @@
+"""What a host declares when it opens a coordinator."""
+
+import contextvars
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import attrs
+
+from coordinator_storage.errors import InvalidInput, UnknownAgent
+from coordinator_storage.submissions.inputs import clean_route
+from coordinator_storage.submissions.records import DURABILITY_DEFAULT_MAX_ATTEMPTS, Route
+from coordinator_storage.values import Json, Limits, check_integer, check_name, check_seconds
+
+if TYPE_CHECKING:
+    from .outbox.items import Outgoing
+    from .turn.turn import Turn
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 3600.0
+
+
+def check_callable(value: object, what: str) -> None:
+    if not callable(value):
+        raise InvalidInput(f"{what} must be a function, not a {type(value).__name__}")
+
+
+@attrs.frozen
+class Agent:
+    """A handler, and the budget of each of its turns.
+
+    `max_attempts` counts interruptions, such as crashes: a handler that raises is not run again.
+    `inbound` decides on mail from other agents, and returns "accept", "hold" or "refuse".
+    """
+
+    name: str
+    handler: Callable[["Turn"], Awaitable[Json]]
+    max_attempts: int = attrs.field(default=DURABILITY_DEFAULT_MAX_ATTEMPTS, kw_only=True)
+    timeout: float = attrs.field(default=DEFAULT_TIMEOUT, kw_only=True)
+    max_running: int | None = attrs.field(default=None, kw_only=True)
+    inbound: Callable[[Any], Any] | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_callable(self.handler, "an agent's handler")
+        check_integer(self.max_attempts, "max_attempts", least=1)
+        check_seconds(self.timeout, "timeout", positive=True)
+        if self.max_running is not None:
+            check_integer(self.max_running, "max_running", least=1)
+        if self.inbound is not None:
+            check_callable(self.inbound, "inbound")
+
+
+@attrs.frozen
+class Sink:
+    """A way out for replies. Delivery is at least once, unless `at_most_once` trades repeats for losses."""
+
+    name: str
+    deliver: Callable[["Outgoing"], Awaitable[object]]
+    at_most_once: bool = attrs.field(default=False, kw_only=True)
+    max_running: int = attrs.field(default=16, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_callable(self.deliver, "a sink's deliver")
+        check_integer(self.max_running, "max_running", least=1)
+
+
+def by_name(items: Iterable[T], kind: type[T], limits: Limits) -> dict[str, T]:
+    named: dict[str, T] = {}
+    label = kind.__name__
+    if not isinstance(items, Iterable):
+        raise InvalidInput(f"{label.lower()}s must be a list, not a {type(items).__name__}")
+    for item in items:
+        if not isinstance(item, kind):
+            raise InvalidInput(
+                f"each of {label.lower()}s must be made with {label}(...), unlike {item!r:.60}"
+            )
+        name = check_name(getattr(item, "name", None), f"the name of each {label}", limits)
+        if name in named:
+            raise InvalidInput(f"two {label.lower()}s are named {name!r}; give each its own name")
+        named[name] = item
+    return named
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    agents: dict[str, Agent]
+    sinks: dict[str, Sink]
+    adapters: tuple[Any, ...]
+    max_running: int
+    lease: float
+    cancel_grace: float
+    drain: float
+    retain: float | None
+    limits: Limits
+    context: contextvars.Context = attrs.field(factory=contextvars.copy_context)
+    """Each piece of the host's code that we run gets a copy."""
+
+    def __attrs_post_init__(self) -> None:
+        check_integer(self.max_running, "max_running", least=1)
+        check_seconds(self.lease, "lease", positive=True)
+        check_seconds(self.cancel_grace, "cancel_grace")
+        check_seconds(self.drain, "drain")
+        if self.retain is not None:
+            check_seconds(self.retain, "retain")
+
+    def agent(self, name: str) -> Agent:
+        if name not in self.agents:
+            raise UnknownAgent(f"there is no agent {name!r}; the agents are {sorted(self.agents)}")
+        return self.agents[name]
+
+    def route(self, route: object) -> Route:
+        """Return a storable copy of a route to one of our sinks."""
+        cleaned = clean_route(route, self.limits)
+        if cleaned.sink not in self.sinks:
+            raise InvalidInput(f"there is no sink {cleaned.sink!r}; the sinks are {sorted(self.sinks)}")
+        return cleaned

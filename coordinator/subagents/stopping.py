@@ -1,0 +1,122 @@
+"""Ending dispatches early, and reaching down the tree when a session is aborted or deleted."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from typing import TypeVar
+
+from coordinator_storage.codec import from_text
+from coordinator_storage.completions.ledger import DispatchLedger
+from coordinator_storage.completions.tables import DISPATCHES, TASK_MESSAGES, DispatchRow, owed
+from coordinator_storage.journal import Lookup, Query, Transaction
+from coordinator_storage.sessions.tables import SESSIONS, SessionRow
+from coordinator_storage.submissions.inputs import escape
+from coordinator_storage.submissions.tables import SubmissionRow, unsettled
+
+from ..actors.aborting import abort_session
+from ..actors.actor import SessionActor
+from ..actors.additions import Addition
+from ..actors.deleting import delete_session
+from ..actors.runtime import Runtime
+from ..outbox.outbox import Outbox
+from .plans import Plan, place_of
+
+R = TypeVar("R")
+
+
+@lru_cache(maxsize=16)
+def _parse_plan(text: str) -> Plan:
+    """Every task of a dispatch reads its plan, which grows with the number of tasks."""
+    return from_text(text, Plan)
+
+
+def plan_of(dispatch: DispatchRow) -> Plan:
+    return _parse_plan(dispatch.plan or "")
+
+
+def below(place: str) -> Query[DispatchRow]:
+    """The dispatches still owed that were begun at this place in a tree, or under it."""
+    return Query(
+        DISPATCHES,
+        [("closed_at", "is", None), ("owner", ">=", place), ("owner", "<", f"{place}/")],
+        ("dispatch_id",),
+        index="dispatches_by_owner",
+    )
+
+
+def among_descendants(query: Query[R], place: str, agent: str) -> Query[R]:
+    """Narrow a query to that agent's sessions under this place in a tree."""
+    prefix = f"agent:{escape(agent)}:{place}"
+    query.where = [*query.where, ("session_key", ">", f"{prefix}."), ("session_key", "<", f"{prefix}/")]
+    return query
+
+
+class Stopper:
+    def __init__(self, runtime: Runtime, outbox: Outbox, on_closed: Callable[[str], None]) -> None:
+        self._runtime = runtime
+        self._outbox = outbox
+        self._on_closed = on_closed
+        outbox.deliverers["abort"] = lambda key: runtime.call(key, abort_session)
+        outbox.deliverers["delete"] = lambda key: runtime.call(key, delete_session)
+        runtime.on_abort.append(self._on_abort)
+        runtime.on_delete.append(self._on_delete)
+
+    def abort_later(self, tx: Transaction, session_key: str) -> None:
+        self._outbox.owe(tx, "abort", session_key, session_key)
+
+    def close(self, tx: Transaction, dispatches: Iterable[DispatchRow], reason: str | None) -> None:
+        """Owe nothing more for these dispatches, and abort whatever they still have running."""
+        for dispatch in {dispatch.dispatch_id: dispatch for dispatch in dispatches}.values():
+            if dispatch.status == "open" and dispatch.plan is not None:
+                tx.delete_where(TASK_MESSAGES, ("dispatch_id", "=", dispatch.dispatch_id))
+                for task in plan_of(dispatch).tasks:
+                    self.abort_later(tx, task.session_key)
+            DispatchLedger(dispatch).close(tx, tx.now, reason)
+            tx.after(partial(self._on_closed, dispatch.dispatch_id))
+
+    def abandoning(self, dispatch_ids: Iterable[str], reason: str) -> Addition:
+        def apply(tx: Transaction, *found: list[DispatchRow]) -> None:
+            self.close(tx, [dispatch for rows in found for dispatch in rows], reason)
+
+        return Addition(apply, [Lookup(DISPATCHES, (dispatch_id,)) for dispatch_id in dispatch_ids])
+
+    def _stopping_tree(self, actor: SessionActor, reason: str) -> Addition:
+        place = place_of(actor.session.row)
+
+        def apply(
+            tx: Transaction, begun: list[DispatchRow], due: list[DispatchRow], *busy: list[SubmissionRow]
+        ) -> None:
+            self.close(tx, [*begun, *due], reason)
+            # A child whose task is over may be at work again, on a notice or on mail.
+            for key in dict.fromkeys(row.session_key for rows in busy for row in rows):
+                self.abort_later(tx, key)
+
+        busy = [among_descendants(unsettled(), place, agent) for agent in self._runtime.settings.agents]
+        return Addition(apply, [below(place), owed(actor.key), *busy])
+
+    def _on_abort(self, actor: SessionActor, submission_id: str | None) -> Addition:
+        if submission_id is None:
+            return self._stopping_tree(actor, "its session was aborted")
+
+        def apply(tx: Transaction, begun: list[DispatchRow]) -> None:
+            its_own = [dispatch for dispatch in begun if plan_of(dispatch).submission_id == submission_id]
+            self.close(tx, its_own, "its turn was aborted")
+
+        return Addition(apply, [below(place_of(actor.session.row))])
+
+    def _on_delete(self, actor: SessionActor, by_retention: bool) -> Addition | None:
+        if by_retention:
+            return None
+        stopping = self._stopping_tree(actor, "its session was deleted")
+
+        def apply(tx: Transaction, children: list[SessionRow], *found: list[object]) -> None:
+            stopping.apply(tx, *found)
+            for child in children:
+                self._outbox.owe(tx, "delete", child.session_key, child.session_key)
+
+        children = Query(
+            SESSIONS,
+            [("parent_key", "is not", None), ("parent_key", "=", actor.key)],
+            ("session_key",),
+            index="sessions_by_parent",
+        )
+        return Addition(apply, [children, *stopping.reads])

@@ -1,0 +1,1 @@
+"""Tasks with one job each, which sleep until something is due."""

@@ -1,0 +1,104 @@
+"""The janitor deletes what has outlived its retention, a page at a time."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import trio
+
+from coordinator_storage.completions.ledger import prune_dispatches
+from coordinator_storage.journal import Condition, Lookup, Query, Table
+from coordinator_storage.sessions.tables import ABORT_KEYS, KEYS
+from coordinator_storage.submissions.tables import PAYLOADS, RECEIPTS, SUBMISSIONS
+from coordinator_storage.values import to_ms
+
+from ..actors.actor import SessionActor
+from ..actors.deleting import delete_session, expire
+from ..actors.runtime import Runtime
+from ..subagents.dispatching import Subagents
+
+KEYS_KEPT_MS = 30 * 24 * 3_600_000
+_LONGEST_SLEEP_SECONDS = 3600.0
+_SHORTEST_SLEEP_SECONDS = 1.0
+
+
+class Janitor:
+    def __init__(
+        self, runtime: Runtime, subagents: Subagents, chores: Sequence[Callable[[], Awaitable[object]]]
+    ) -> None:
+        """`chores` are the features' own pruning, done on every round whatever the retention."""
+        self._runtime = runtime
+        self._journal = runtime.journal
+        self._subagents = subagents
+        self._chores = chores
+        self._page_rows = runtime.environment.tuning.page_rows
+
+    async def run(self) -> None:
+        runtime, retain = self._runtime, self._runtime.settings.retain
+        while True:
+            runtime.environment.reached("supervisor.janitor")
+            for chore in self._chores:
+                await chore()
+            if retain is None:
+                await trio.sleep(_LONGEST_SLEEP_SECONDS)
+                continue
+            now = runtime.environment.now_ms()
+            await self._expire_submissions(now - to_ms(retain))
+            await self._expire_keys(now - max(to_ms(retain), KEYS_KEPT_MS))
+            await prune_dispatches(self._journal, now)
+            await self._sleep(retain, now - to_ms(retain))
+
+    def _settled(self, *where: Condition, limit: int) -> Query[Any]:
+        return Query(
+            SUBMISSIONS,
+            [("settled_at", "is not", None), *where],
+            ("settled_at", "sequence"),
+            limit=limit,
+            index="submissions_by_age",
+            columns=("settled_at", "sequence", "session_key"),
+        )
+
+    async def _sleep(self, retain: float, cutoff: int) -> None:
+        """Sleep until the next row is due, and at least long enough for a few more to be."""
+        runtime = self._runtime
+        oldest = await self._journal.select(self._settled(("settled_at", ">=", cutoff), limit=1))
+        with trio.move_on_after(_LONGEST_SLEEP_SECONDS):
+            if not oldest:
+                await runtime.quieter.park()
+            due_in = runtime.seconds_until(oldest[0][0] + to_ms(retain) + 1) if oldest else 0
+            await trio.sleep(max(due_in, retain / 10, _SHORTEST_SLEEP_SECONDS))
+
+    async def _expire_submissions(self, cutoff: int) -> None:
+        after: tuple[Condition, ...] = ()
+        while page := await self._journal.select(
+            self._settled(("settled_at", "<", cutoff), *after, limit=self._page_rows)
+        ):
+            after = ((("settled_at", "sequence"), ">", page[-1][:2]),)
+            keys = dict.fromkeys(session_key for _, _, session_key in page)
+            for answer in [self._runtime.request(key, self._expire_session, cutoff) for key in keys]:
+                await answer.wait()
+
+    async def _expire_session(self, actor: SessionActor, cutoff: int) -> None:
+        if await expire(actor, cutoff, self._subagents.needs_result):
+            self._runtime.environment.reached("janitor.expired")
+            if await self._subagents.is_spent(actor):
+                await delete_session(actor, by_retention=True)
+
+    async def _expire_keys(self, cutoff: int) -> None:
+        await self._expire_rows(KEYS, "keys_by_age", cutoff)
+        await self._expire_rows(ABORT_KEYS, "abort_keys_by_age", cutoff)
+        await self._expire_rows(RECEIPTS, "receipts_by_age", cutoff)
+
+    async def _expire_rows(self, table: Table[Any], index: str, cutoff: int) -> None:
+        order = ("accepted_at", *table.key)
+        query = Query(table, [("accepted_at", "<", cutoff)], order, limit=self._page_rows, index=index)
+        while page := await self._journal.select(query):
+            query.where = [query.where[0], (order, ">", table.pick(table.pack(page[-1]), order))]
+            tx = self._journal.begin()
+            for row in page:
+                # A key stays for as long as its message does, however long that was delayed.
+                if (
+                    table is not KEYS
+                    or not (await self._journal.read(Lookup(PAYLOADS, (row.submission_id,))))[0]
+                ):
+                    tx.delete(table, *table.pack(row)[: table.key_size])
+            await self._journal.commit(tx)

@@ -1,0 +1,128 @@
+"""One life of the journal: the parts put together, reconciled, supervised, and at last stopped."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from coordinator_storage.errors import Unavailable
+
+from ..actors.actor import SessionActor
+from ..actors.runtime import Runtime
+from ..actors.timers import backoff
+from ..outbox.outbox import Outbox
+from ..subagents.dispatching import Subagents
+from ..subagents.providers import Collector, Providers
+from ..turn.running import run_turn
+from ..turn.turn import Services
+from ..turn.waits import close_waits_at_settlement
+from .janitor import Janitor
+from .leases import renew_leases
+from .reconciler import reconcile, run_timers
+from .relay import Relay
+
+if TYPE_CHECKING:
+    from ..hub import Coordinator
+
+logger = logging.getLogger("coordinator")
+
+_HEALTHY_AFTER_SECONDS = 60.0
+
+
+class Life:
+    def __init__(self, runtime: Runtime, hub: "Coordinator", providers: Providers) -> None:
+        self.runtime = runtime
+        self.outbox = Outbox(runtime)
+        self.collector = Collector(runtime, self.outbox, providers)
+        self.subagents = Subagents(runtime, self.outbox, self.collector.on_closed)
+        self.services = Services(hub, self.outbox, self.subagents)
+        self._relay = Relay(runtime, self.outbox)
+        self._relay_is_loaded = False
+        self._workers = trio.CancelScope()
+        runtime.run_turn = partial(run_turn, self.services)
+        runtime.on_settle.append(partial(close_waits_at_settlement, self.subagents))
+
+    async def start(self) -> None:
+        """Recovery is the only way to start."""
+        runtime = self.runtime
+        session_keys = await reconcile(runtime)
+        await self.collector.recover()
+        await self._relay.load()
+        self._relay_is_loaded = True
+        runtime.journal.check()
+        for session_key in session_keys:
+            runtime.actor(session_key)
+        runtime.nursery.start_soon(self._supervise, "reconciler", partial(run_timers, runtime))
+        runtime.nursery.start_soon(self._supervise, "lease supervisor", partial(renew_leases, runtime))
+        runtime.nursery.start_soon(self._run_workers)
+
+    async def _run_workers(self) -> None:
+        """These stop before the rest, which a stopping turn still needs."""
+        with self._workers:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._supervise, "relay", self._run_relay)
+                nursery.start_soon(self._supervise, "janitor", Janitor(self.runtime, self.subagents, []).run)
+                nursery.start_soon(self._supervise, "collector", self.collector.poll)
+
+    async def _run_relay(self) -> None:
+        if not self._relay_is_loaded:
+            self._relay = Relay(self.runtime, self.outbox)
+            await self._relay.load()
+        self._relay_is_loaded = False
+        await self._relay.run()
+
+    async def _supervise(self, name: str, job: Callable[[], Awaitable[object]]) -> None:
+        runtime, failures = self.runtime, 0
+        while True:
+            started_at = trio.current_time()
+            try:
+                await job()
+            except* Exception:
+                if runtime.journal.failure is None:
+                    logger.exception("the %s failed, and restarts", name)
+            if runtime.journal.failure is not None:
+                return
+            runtime.counters.restarts += 1
+            failures = 1 if trio.current_time() - started_at > _HEALTHY_AFTER_SECONDS else failures + 1
+            await trio.sleep(backoff(runtime.environment, failures, 0.01, 5.0))
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.runtime.busy or self.outbox.pending)
+
+    async def drain(self) -> None:
+        """Start no more turns, and return once those that run, and the deliveries that can, are done."""
+        runtime = self.runtime
+        runtime.claiming = False
+        while True:
+            while runtime.leased or runtime.slots.used or self._relay.has_work:
+                await runtime.quieter.park()
+            await runtime.journal.flush()
+            if not (runtime.leased or runtime.slots.used or self._relay.has_work):
+                return
+
+    async def stop(self) -> None:
+        """Cancel what is left, and store each turn's excuse."""
+        runtime = self.runtime
+        runtime.claiming = False
+        self._workers.cancel()
+        for attempt in list(runtime.attempts):
+            attempt.cancel("stopping")
+        while runtime.attempts:
+            await runtime.quieter.park()
+        for answer in [runtime.request(key, _stop_clock) for key in runtime.actors if key in runtime.busy]:
+            with suppress(Unavailable):
+                await answer.wait()
+        await runtime.journal.flush()
+
+
+async def _stop_clock(actor: SessionActor) -> None:
+    """An interrupted turn that was still waiting for its slot spends no time while we are stopped."""
+    runtime, host = actor.runtime, actor.ledger.host
+    if host is not None and host.time_left_ms is None and host.attempt_id in runtime.orphans:
+        tx = actor.begin()
+        actor.ledger.excuse(tx, host, None, max(0, host.timeout_at - tx.now))
+        actor.submit(tx)

@@ -1,0 +1,245 @@
+"""What a handler is given."""
+
+from collections.abc import Awaitable, Callable, Collection
+from copy import deepcopy
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+
+from coordinator_storage.codec import to_json
+from coordinator_storage.errors import InvalidInput
+from coordinator_storage.journal import Transaction
+from coordinator_storage.sessions.history import Entry, read_turn_history
+from coordinator_storage.submissions.inputs import route_from_json
+from coordinator_storage.submissions.records import Message, Route
+from coordinator_storage.turns.calls import CallRow, derive_id, question_of
+from coordinator_storage.values import (
+    Cleaner,
+    Json,
+    check_integer,
+    check_seconds,
+    clean_json,
+    dumps,
+    encode_json,
+    loads_optional,
+)
+
+from ..actors.attempt import Attempt, CancelReason
+from ..audience import Delta
+from ..outbox.outbox import Outbox
+from ..settings import check_callable
+from ..subagents.dispatching import Subagents, dispatch_id_of, root_route_of
+from ..subagents.plans import Completion, Subtask, check_subtasks
+from ..subagents.results import read_completion
+from . import joins
+from .recorder import Recorder
+from .steps import Step
+from .waits import Wait
+
+if TYPE_CHECKING:
+    from ..hub import Coordinator
+    from ..session import Session
+
+
+@attrs.frozen
+class Services:
+    hub: "Coordinator"
+    outbox: Outbox
+    subagents: Subagents
+
+
+class Turn:
+    """One attempt at handling a message.
+
+    After an interruption the handler runs again from the top, and each call that has a `name`
+    returns what it returned before.
+    """
+
+    def __init__(self, services: Services, recorder: Recorder) -> None:
+        self._services = services
+        self._recorder = recorder
+        self._attempt: Attempt = recorder.attempt
+        self._settings = self._attempt.runtime.settings
+        self._limits = self._settings.limits
+
+    # Facts
+
+    @cached_property
+    def message(self) -> Message:
+        return joins.delivered(self._attempt.input)
+
+    @property
+    def submission_id(self) -> str:
+        return self._attempt.row.submission_id
+
+    @property
+    def hub(self) -> "Coordinator":
+        return self._services.hub
+
+    @cached_property
+    def session(self) -> "Session":
+        row = self._attempt.session.row
+        return self.hub._session(row.agent, row.id, row.name, row.root_key)
+
+    @property
+    def reply_to(self) -> Route | None:
+        route = self._attempt.input.reply_to
+        return deepcopy(route)  # A handler that changes it must not redirect its own reply.
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1, and includes the attempts that were excused."""
+        return self._attempt.number
+
+    @cached_property
+    def initial_data(self) -> Json:
+        instance = self._attempt.session.instance
+        return loads_optional(instance.initial_data if instance else None)
+
+    @property
+    def tenant(self) -> str | None:
+        return self._attempt.session.row.tenant
+
+    @property
+    def cancel_reason(self) -> CancelReason | None:
+        return self._attempt.cancel_reason
+
+    @cached_property
+    def state(self) -> dict[str, Json]:
+        """The session's JSON dict. It is saved if the turn completes, and not otherwise."""
+        state: dict[str, Json] = loads_optional(self._attempt.session.state or "{}")
+        return state
+
+    # History and live output
+
+    async def history(self, *, kinds: Collection[str] | None = None, limit: int | None = None) -> list[Entry]:
+        """The entries before this turn, from the newest summary on: the same in every attempt."""
+        attempt = self._attempt
+        attempt.check()
+        read = partial(
+            read_turn_history, attempt.runtime.journal, attempt.session.row, attempt.row, kinds, limit
+        )
+        return await attempt.guarded(read)
+
+    def append(self, data: Json) -> None:
+        """Add a note to the history, when the turn settles."""
+        self._recorder.forbid_inside_step("append")
+        self._attempt.notes.append(("note", encode_json(data, "the note", self._limits)))
+
+    def compact(self, data: Json) -> None:
+        """Add a summary that stands for everything before it, when the turn settles."""
+        self._recorder.forbid_inside_step("compact")
+        self._attempt.notes.append(("summary", encode_json(data, "the summary", self._limits)))
+
+    def emit(self, data: Json) -> None:
+        """Show watchers a live delta. It is never stored."""
+        actor, cleaner = self._attempt.actor, Cleaner("the delta", self._limits)
+        self._attempt.check()
+        data, step = cleaner.copy(data), self._recorder.frame.step
+        for feed in actor.runtime.audience.feeds(actor.agent_name, actor.key):
+            delta = Delta(submission_id=self.submission_id, step=step, data=data, session_key=actor.key)
+            feed.add_live(delta, cleaner.size)
+
+    # Recorded calls
+
+    async def take(
+        self, where: Callable[[Message], object] | None = None, *, name: str = "take"
+    ) -> list[Message]:
+        """Join the waiting messages to this turn, up to the first that `where` rejects, and return them."""
+        self._recorder.forbid_inside_step("take")
+        if where is not None:
+            check_callable(where, "where")
+        return await joins.take(self._recorder, name, where)
+
+    async def step(
+        self,
+        name: str,
+        fn: Callable[..., Awaitable[Any]],
+        *args: object,
+        once: bool = False,
+        timeout: float | None = None,
+        retries: int = 0,
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] = (),
+    ) -> Json:
+        """Await `fn(*args)` and record its JSON result, or its failure as `StepFailed`.
+
+        A step that a crash cuts short runs again, unless `once` is set. `timeout` is for each try,
+        and `retries` are for the exceptions in `retry_on`, or for any if that is empty.
+        """
+        check_callable(fn, "a step's fn")
+        if timeout is not None:
+            check_seconds(timeout, "timeout")
+        if retries and check_integer(retries, "retries") and once:
+            raise InvalidInput("a step with once=True never runs twice, so it takes no retries")
+        return await Step(self._recorder, name, fn, args, once, timeout, retries, retry_on).run()
+
+    async def post(self, name: str, data: Json, *, to: Route | None = None) -> None:
+        """Queue an item for a sink now, once. `to` defaults to `reply_to`."""
+        route = self._attempt.input.reply_to if to is None else self._settings.route(to)
+        if route is None:
+            raise InvalidInput("this turn has no reply_to, so turn.post needs to=Route(...)")
+        data = clean_json(data, "the post", self._limits)
+
+        def perform(call: CallRow) -> Awaitable[CallRow]:
+            return self._recorder.store(call, lambda tx: self._send(tx, call, route, "post", data))
+
+        await self._recorder.run("post", name, [data, route.sink, route.target], perform)
+
+    def _send(self, tx: Transaction, call: CallRow, route: Route, kind: str, data: Json) -> None:
+        item_id = derive_id(call.call_id, kind)
+        self._services.outbox.send(tx, item_id, route, kind, data, call.session_key, call.submission_id)
+
+    async def spawn(
+        self, name: str, *subtasks: Subtask, reply_target: Literal["caller", "main"] = "caller"
+    ) -> str:
+        """Start subagents and return the dispatch's id. Their completion comes later, once, as a signal."""
+        if reply_target not in ("caller", "main"):
+            raise InvalidInput(f'reply_target must be "caller" or "main", not {reply_target!r:.60}')
+        attempt, begin = self._attempt, self._services.subagents.begin
+        tasks = check_subtasks(subtasks, attempt.session.row.depth, self._settings)
+
+        def perform(call: CallRow) -> Awaitable[CallRow]:
+            call.data = dumps(dispatch_id_of(call.call_id))
+            return self._recorder.store(
+                call, lambda tx: begin(tx, attempt, call.call_id, tasks, reply_target)
+            )
+
+        return dispatch_id_of(
+            (await self._recorder.run("spawn", name, [tasks, reply_target], perform)).call_id
+        )
+
+    # Durable waits
+
+    def _wait(self, seconds: float | None, opening: Callable[[Transaction, CallRow], object] | None) -> Wait:
+        return Wait(self._recorder, self._services.subagents, seconds, opening)
+
+    async def ask(self, name: str, data: Json, *, timeout: float | None = None, default: Json = None) -> Json:
+        """Wait for `hub.answer`, or return `default` at the timeout. The question goes to `reply_to`."""
+        data = clean_json(data, "the question", self._limits)
+        if timeout is not None:
+            check_seconds(timeout, "timeout")
+
+        def opening(tx: Transaction, wait: CallRow) -> None:
+            wait.data = dumps(data)
+            if route := root_route_of(self._attempt):
+                self._send(tx, wait, route_from_json(route), "question", to_json(question_of(wait)))
+
+        record = await self._wait(timeout, opening).run("ask", name, data)
+        return default if record.status == "expired" else loads_optional(record.result)
+
+    async def sleep(self, name: str, seconds: float) -> None:
+        """Wait on a timer that survives restarts."""
+        check_seconds(seconds, "seconds")
+        await self._wait(seconds, None).run("sleep", name, clean_json(seconds, "seconds", self._limits))
+
+    async def call(self, name: str, *subtasks: Subtask) -> Completion:
+        """Run subagents, and return how they ended."""
+        attempt = self._attempt
+        tasks = check_subtasks(subtasks, attempt.session.row.depth, self._settings)
+
+        def opening(tx: Transaction, wait: CallRow) -> None:
+            wait.data = dumps(self._services.subagents.begin(tx, attempt, wait.call_id, tasks, None))
+
+        record = await self._wait(None, opening).run("call", name, tasks)
+        return await attempt.guarded(partial(read_completion, attempt.runtime.journal, record.result or ""))
