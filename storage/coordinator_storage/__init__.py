@@ -18,6 +18,7 @@ from .completions.records import (
 )
 from .completions.registry import ProviderRegistry
 from .completions.store import CompletionStore
+from .copying import copy_database
 from .directory.addresses import Address
 from .directory.records import (
     Capabilities,
@@ -142,6 +143,7 @@ __all__ = [
     "admit_submission_with_backend",
     "compute_completion_delivery_id",
     "compute_completion_intent_revision",
+    "copy_database",
     "create_direct_agent_submission_input",
     "create_dispatch_agent_submission_input",
     "is_submission_payload",
