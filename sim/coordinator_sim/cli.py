@@ -1,0 +1,181 @@
+"""The `coordinator-sim` command."""
+
+import functools
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
+
+from coordinator_storage import CoordinatorError
+
+from .batches import Failure, Trial, describe, run_trials, schedule_for
+from .reports import SimulationFailed, Summary
+from .targets import Target
+from .trace import printable
+from .workload import never_reached
+
+COVERAGE_SEEDS = 300
+"""A built-in sweep of at least this many seeds fails if it misses a fault or a required branch."""
+
+_EVERYWHERE_SCALE = 0.15
+
+
+@click.group()
+def main() -> None:
+    """Crash-test a coordinator on a simulated disk and clock.
+
+    SCENARIO is module:function, where the module also defines `agents`. Without one, the built-in
+    workload runs.
+    """
+
+
+def _takes_target(*, scale: float) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @click.argument("scenario", required=False)
+        @click.option("--feature", multiple=True, help="Run only this feature of the built-in workload.")
+        @click.option(
+            "--scale", type=click.FloatRange(0.01, 100), default=scale, help="The built-in workload's size."
+        )
+        @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+        @functools.wraps(command)
+        def with_target(scenario: str | None, feature: tuple[str, ...], scale: float, **options: Any) -> None:
+            try:
+                target = Target(scenario, feature, scale)
+                target.load()
+                command(target, **options)
+            except CoordinatorError as error:
+                raise click.UsageError(printable(str(error))) from error
+
+        return with_target
+
+    return decorate
+
+
+def _parse_seeds(context: click.Context, parameter: click.Parameter, text: str) -> range:
+    try:
+        first, end = map(int, text.split(":"))
+    except ValueError:
+        raise click.BadParameter("write it as A:B, such as 0:1000") from None
+    if not 0 < end - first <= 10**9:
+        raise click.BadParameter("B must be above A, by at most a billion; B itself is not run")
+    return range(first, end)
+
+
+_jobs = click.option("--jobs", type=click.IntRange(1, 1024), default=1, help="How many processes to use.")
+_keep_going = click.option("--keep-going", is_flag=True, help="Do not stop at the first failure.")
+
+
+@main.command()
+@_takes_target(scale=1.0)
+@click.option("--seeds", default="0:1000", callback=_parse_seeds, show_default=True, help="From A up to B.")
+@_jobs
+@_keep_going
+def run(target: Target, seeds: range, jobs: int, keep_going: bool, as_json: bool) -> None:
+    """Run many seeds, and count the faults that fired and the branches that were reached."""
+    outcome = _gather(target, ((seed, None) for seed in seeds), len(seeds), jobs, keep_going)
+    if target.name is None and not outcome.failures:
+        outcome.never_reached = never_reached(outcome.summary, target.features)
+    outcome.show(as_json)
+    sys.exit(bool(outcome.failures or (outcome.never_reached and len(seeds) >= COVERAGE_SEEDS)))
+
+
+@main.command()
+@_takes_target(scale=_EVERYWHERE_SCALE)
+@click.option("--seed", default=0, show_default=True, help="It decides all but the crash.")
+@_jobs
+@_keep_going
+def everywhere(target: Target, seed: int, jobs: int, keep_going: bool, as_json: bool) -> None:
+    """Crash once at every disk call and step boundary of one run."""
+    try:
+        trials: list[Trial] = [(seed, point) for point in target.load().crash_points(seed)]
+    except SimulationFailed:
+        trials = [(seed, "none")]
+    outcome = _gather(target, iter(trials), len(trials), jobs, keep_going)
+    outcome.show(as_json)
+    sys.exit(bool(outcome.failures))
+
+
+@main.command()
+@click.argument("seed", type=int)
+@_takes_target(scale=1.0)
+@click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Write a trace for Perfetto.")
+@click.option("--shortest", is_flag=True, help="If it fails, show and trace the run with the fewest faults.")
+@click.option("--crash", help="Replace the seed's faults by one crash, as `everywhere` names it, or by none.")
+def replay(
+    target: Target, seed: int, trace: Path | None, shortest: bool, crash: str | None, as_json: bool
+) -> None:
+    """Run one seed, and show its timeline."""
+    failure = None
+    try:
+        report = target.load().check(seed, schedule_for(crash))
+    except SimulationFailed as failed:
+        report, failure = failed.shortest if shortest else failed.report, describe(failed)
+    if trace is not None:
+        try:
+            report.write_trace(trace)
+        except OSError as error:
+            raise click.FileError(str(trace), error.strerror) from error
+    if as_json:
+        names = ("seed", "digest", "crashes", "submissions", "seconds", "effects", "faults", "branches")
+        click.echo(json.dumps({name: getattr(report, name) for name in names} | {"failure": failure}))
+    else:
+        totals = f"{report.submissions} submissions, {report.crashes} crashes, digest {report.digest}"
+        click.echo(f"{report.timeline()}\n\n{failure or f'seed {seed} passed: {totals}'}")
+    sys.exit(failure is not None)
+
+
+@attrs.define
+class _Outcome:
+    summary: Summary = attrs.field(factory=Summary)
+    cpu_seconds: float = 0.0
+    failures: list[Failure] = attrs.field(factory=list)
+    never_reached: list[str] = attrs.field(factory=list)
+
+    def show(self, as_json: bool) -> None:
+        summary = self.summary
+        if as_json:
+            rest = {"cpu_seconds": self.cpu_seconds, "never_reached": self.never_reached}
+            failures = [attrs.asdict(failure) for failure in self.failures]
+            click.echo(json.dumps({**attrs.asdict(summary, recurse=False), **rest, "failures": failures}))
+            return
+        Console().print(_table("Fault", summary.faults), _table("Branch", summary.branches))
+        for failure in self.failures:
+            click.echo(f"{failure.text}\n")
+        if self.never_reached:
+            click.echo(f"Never reached: {', '.join(self.never_reached)}")
+        click.echo(
+            f"{summary.runs - len(self.failures):,} runs passed and {len(self.failures):,} failed: "
+            f"{summary.submissions:,} submissions, {summary.crashes:,} crashes and "
+            f"{summary.seconds / 3600:,.1f} simulated hours, in {self.cpu_seconds:.1f} s of CPU"
+        )
+
+
+def _gather(target: Target, trials: Iterator[Trial], total: int, jobs: int, keep_going: bool) -> _Outcome:
+    outcome, console = _Outcome(), Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        for result in progress.track(run_trials(target, trials, jobs), total, description="Simulating"):
+            outcome.summary.add(result.summary)
+            outcome.cpu_seconds += result.cpu_seconds
+            if result.failure is not None:
+                outcome.failures.append(result.failure)
+                if not keep_going:
+                    break
+    return outcome
+
+
+def _table(heading: str, counts: Counter[str]) -> Table:
+    table = Table(heading)
+    table.add_column("Times", justify="right")
+    for name, count in sorted(counts.items()):
+        table.add_row(Text(printable(name)), f"{count:,}")
+    return table

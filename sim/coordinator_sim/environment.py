@@ -1,0 +1,117 @@
+"""The one object of the product that a simulation replaces."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+import trio
+
+from coordinator_storage.environment import Environment, Tuning
+
+from .determinism import log_uniform, stream
+from .injector import Injector
+from .machine import Life, Machine, current_lane
+from .points import FAULTS_AT, InjectedFault
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class Hardware:
+    """What a seed decides about the machine and about the product's buffers."""
+
+    tuning: Tuning
+    commit_seconds: float
+    read_seconds: float
+
+    @classmethod
+    def draw(cls, seed: int) -> "Hardware":
+        source = stream(seed, "hardware")
+        tiny = {
+            "uncommitted_bytes": (1, 2000),
+            "idle_actors": (0, 1, 3),
+            "window_bytes": (1, 1000),
+            "page_rows": (1, 2, 7),
+            "checkpoint_pages": (1, 30, 200),
+            "watch_buffer": (1, 4),
+        }
+        sizes = {name: source.choice(values) for name, values in tiny.items() if source.random() < 0.3}
+        return cls(
+            tuning=Tuning(**sizes),
+            commit_seconds=log_uniform(source, 0.0005, 0.05),
+            read_seconds=log_uniform(source, 0.0001, 0.01) if source.random() < 0.3 else 0.0,
+        )
+
+
+class SimulatedEnvironment(Environment):
+    """The world as one life of the process sees it."""
+
+    def __init__(self, machine: Machine, injector: Injector, hardware: Hardware, life: Life) -> None:
+        self.vfs = life.mount.name
+        self.tuning = hardware.tuning
+        self._machine = machine
+        self._injector = injector
+        self._hardware = hardware
+        self._life = life
+        self._random = stream(machine.seed, f"product {life.number}")
+        self._delays = stream(machine.seed, f"delays {life.number}")
+
+    def now_ms(self) -> int:
+        return self._machine.now_ms()
+
+    def new_id(self) -> str:
+        return f"{self.now_ms() * 1_000_000:016x}{self._random.getrandbits(64):016x}"
+
+    def cwd(self) -> str:
+        return "/simulated"
+
+    def describe_process(self) -> str:
+        return f"simulated life {self._life.number}"
+
+    def lock(self, path: Path) -> Callable[[], None]:
+        """A life begins only when the one before has lost the disk, so the lock is always free."""
+        return lambda: None
+
+    def reached(self, point: str) -> None:
+        if not self._life.is_alive:
+            return
+        trace = self._machine.trace
+        trace.branches[point] += 1
+        self._injector.tick()
+        kind = FAULTS_AT.get(point)
+        if kind and self._life.is_alive and self._injector.take(kind):
+            trace.fault(kind, f"at {point}", current_lane.get())
+            raise InjectedFault(f"a simulated {kind} at {point}")
+
+    async def peek(self, fn: Callable[[], T]) -> T:
+        """On Postgres a read lets other tasks run, before its snapshot and after, and can be cancelled."""
+        if not self._hardware.read_seconds:
+            return fn()
+        await self._yield_to_others()
+        result = fn()
+        await self._yield_to_others()
+        return result
+
+    async def _yield_to_others(self) -> None:
+        draw = self._delays.random()
+        if draw < 0.25:
+            await trio.sleep(self._hardware.read_seconds * draw * 8)
+        elif draw < 0.5:
+            await trio.lowlevel.checkpoint()
+
+    async def offload(self, fn: Callable[[], T]) -> T:
+        """Virtual time would not wait for a thread, so `fn` runs inline, at one end of a delay."""
+        if self._life.is_alive:
+            self._injector.tick()
+        seconds = self._hardware.commit_seconds * self._delays.expovariate(1)
+        if self._life.is_alive and (slow := self._injector.take("slow_commit")):
+            self._machine.trace.fault(slow.kind, f"for {slow.seconds:.3f} s")
+            seconds = slow.seconds
+        if self._delays.random() < 0.6:
+            await self._machine.clock.sleep_shielded(seconds)
+            return fn()
+        try:
+            return fn()
+        finally:
+            await self._machine.clock.sleep_shielded(seconds)

@@ -1,0 +1,138 @@
+"""Carries out a schedule of faults."""
+
+import random
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from functools import partial
+
+import attrs
+
+from .disk import DATABASE, Call, FileName
+from .faults import CRASHES, Fault
+from .machine import Machine
+
+_DISK_ERRORS = {"write_error": "write", "sync_error": "sync"}
+
+
+@attrs.define(eq=False)
+class _Trap:
+    """A fault that waits for a certain call to the disk."""
+
+    fault: Fault
+    calls_left: int
+    life: int
+
+    def counts(self, call: Call, name: FileName, life: int) -> bool:
+        if self.fault.kind in _DISK_ERRORS:
+            return call == _DISK_ERRORS[self.fault.kind]
+        match self.fault.moment:
+            case "sync":
+                return call == "sync"
+            case "checkpoint":
+                return name == DATABASE
+            case "recovery":
+                return life > self.life
+        return True
+
+
+class Injector:
+    def __init__(self, machine: Machine, schedule: Iterable[Fault]) -> None:
+        self.ticks = 0
+        self.is_calm = False
+        self.ready: defaultdict[str, list[Fault]] = defaultdict(list)
+        """By kind, the faults that strike the next commit, point or client call that they fit."""
+        self._machine = machine
+        self._due = deque(sorted(schedule, key=lambda fault: fault.tick))
+        self._traps: list[_Trap] = []
+        self._after_reopening: list[Fault] = []
+
+    def calm(self) -> None:
+        """Let no more faults happen."""
+        self.is_calm = True
+        for waiting in (self._due, self._traps, self._after_reopening, self.ready):
+            waiting.clear()
+        self._machine.disk.is_full = False
+
+    def tick(self) -> None:
+        self.ticks += 1
+        while self._due and self._due[0].tick <= self.ticks:
+            self._arm(self._due.popleft())
+
+    def take(self, kind: str) -> Fault | None:
+        return self.ready[kind].pop(0) if self.ready.get(kind) else None
+
+    def opened(self) -> None:
+        while self._after_reopening:
+            self._strike_later(self._after_reopening.pop(0))
+
+    def _arm(self, fault: Fault) -> None:
+        match fault.moment:
+            case "tick":
+                self._strike(fault)
+            case "delay":
+                self._strike_later(fault)
+            case "reopening":
+                self._after_reopening.append(fault)
+            case "sync":
+                self._set_trap(fault, 1)
+            case _:
+                self._set_trap(fault, fault.count)
+
+    def _strike_later(self, fault: Fault) -> None:
+        self._machine.clock.call_later(fault.delay, partial(self._strike, fault))
+
+    def _strike(self, fault: Fault) -> None:
+        if self.is_calm:
+            return
+        machine = self._machine
+        if fault.kind in CRASHES:
+            self._crash(fault)
+        elif fault.kind == "restart":
+            machine.request_restart(skip_drain=fault.seed % 3 == 0)
+        elif fault.kind in _DISK_ERRORS:
+            self._set_trap(fault, fault.count if fault.kind == "write_error" else 1 + fault.seed % 2)
+        elif fault.kind == "disk_full":
+            machine.trace.fault(fault.kind, f"for {fault.seconds:.3f} s")
+            machine.disk.is_full = True
+            machine.clock.call_later(fault.seconds, partial(setattr, machine.disk, "is_full", False))
+        elif fault.kind in ("clock_forward", "clock_back"):
+            machine.trace.fault(fault.kind, f"by {fault.seconds:.3f} s")
+            machine.skew_ms += round(fault.seconds * (1000 if fault.kind == "clock_forward" else -1000))
+        elif fault.kind == "pause":
+            machine.trace.fault(fault.kind, f"for {fault.seconds:.3f} s")
+            machine.clock.now += fault.seconds
+        else:
+            self.ready[fault.kind].append(fault)
+
+    def _crash(self, fault: Fault, detail: str = "") -> None:
+        machine = self._machine
+        life = machine.lives[-1]
+        if life.is_alive and life.number > 1 and not life.is_open:
+            machine.trace.faults["crash_in_recovery"] += 1
+        if life.is_alive or fault.kind == "power_loss":
+            machine.crash(fault.kind, random.Random(fault.seed), detail)
+
+    def _set_trap(self, fault: Fault, calls: int) -> None:
+        self._traps.append(_Trap(fault, calls, len(self._machine.lives)))
+        self._machine.disk.before_call = self._before_disk_call
+
+    def _before_disk_call(self, call: Call, name: FileName) -> bool:
+        machine = self._machine
+        for trap in self._traps:
+            if trap.counts(call, name, len(machine.lives)):
+                trap.calls_left -= 1
+                if trap.calls_left <= 0:
+                    self._traps.remove(trap)
+                    return self._spring(trap.fault, f"in a {call} of db{name}", name == DATABASE)
+        if not self._traps:
+            machine.disk.before_call = None
+        return True
+
+    def _spring(self, fault: Fault, detail: str, in_checkpoint: bool) -> bool:
+        trace = self._machine.trace
+        if fault.kind in _DISK_ERRORS:
+            trace.fault(fault.kind, detail)
+        else:
+            trace.faults["crash_in_checkpoint" if in_checkpoint else "crash_in_commit"] += 1
+            self._crash(fault, detail)
+        return False

@@ -1,0 +1,123 @@
+"""The simulated computer: its clocks, its disk, and the lives of the one process on it."""
+
+import random
+from collections import Counter
+from contextvars import ContextVar
+from pathlib import Path
+
+import attrs
+import trio
+
+from .clock import Clock
+from .disk import Disk
+from .trace import LIFE_ENDS, PROCESS, Trace
+from .vfs import Mount
+
+EPOCH_MS = 1_800_000_000_000
+
+
+@attrs.frozen
+class Violation:
+    """A broken promise. Two runs fail alike if their `check` is the same."""
+
+    check: str
+    message: str
+    cause: BaseException | None = None
+
+
+class Life:
+    """One run of the process.
+
+    Cancelling is no crash, since `finally` blocks and shielded code still run. So a life that ends is
+    first cut off from the disk, its clients, its effects and the trace, and only then unwinds.
+    """
+
+    def __init__(self, number: int, mount: Mount) -> None:
+        self.number = number
+        self.mount = mount
+        self.is_alive = True
+        self.is_open = False
+        self.scope = trio.CancelScope()
+        self.calls: dict[trio.CancelScope, None] = {}
+        self.stop_requested = trio.Event()
+        self.skips_drain = False
+        self.ended = trio.Event()
+
+    def end(self) -> None:
+        self.is_alive = self.mount.is_attached = False
+        for scope in (self.scope, *self.calls):
+            scope.cancel()
+        self.ended.set()
+
+
+current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
+current_lane: ContextVar[str] = ContextVar("current_lane", default=PROCESS)
+
+
+def is_alive() -> bool:
+    """Say whether the calling code still exists. It does not if it belongs to a life that has ended."""
+    life = current_life.get()
+    return life is None or life.is_alive
+
+
+class Machine:
+    def __init__(self, seed: int, disk: Disk, folder: Path) -> None:
+        self.seed = seed
+        self.disk = disk
+        self.clock = Clock()
+        self.trace = Trace(self.clock)
+        self.effects: Counter[str] = Counter()
+        self.skew_ms = 0
+        self.crashes = 0
+        self.lives: list[Life] = []
+        self.violation: Violation | None = None
+        self.scope = trio.CancelScope()
+        self._folder = folder
+        self._mounts: list[Mount] = []
+
+    def now_ms(self) -> int:
+        return EPOCH_MS + int(self.clock.now * 1000) + self.skew_ms
+
+    def mount(self) -> Mount:
+        path = self._folder / f"{len(self._mounts):06}.db"
+        path.touch()
+        self._mounts.append(Mount(self.disk, path))
+        return self._mounts[-1]
+
+    def unmount_all(self) -> None:
+        for mount in self._mounts:
+            mount.is_attached = False
+            mount.unregister()
+
+    def begin_life(self) -> Life:
+        self.trace.life = len(self.lives) + 1
+        self.lives.append(Life(self.trace.life, self.mount()))
+        return self.lives[-1]
+
+    def end_life(self, life: Life) -> None:
+        if life.is_alive:
+            self.trace.add(PROCESS, LIFE_ENDS)
+            life.end()
+
+    def crash(self, kind: str, source: random.Random, detail: str = "") -> None:
+        """End the present life at this very instant. It may be called from inside a call to the disk."""
+        self.crashes += 1
+        self.trace.fault(kind, detail)
+        self.end_life(self.lives[-1])
+        if kind == "power_loss":
+            self.disk.lose_power(source)
+
+    def request_restart(self, *, skip_drain: bool) -> None:
+        life = self.lives[-1]
+        if life.is_alive and not life.stop_requested.is_set():
+            self.trace.fault("restart", "cancelled, with no drain" if skip_drain else "")
+            life.skips_drain = skip_drain
+            life.stop_requested.set()
+
+    def fail(self, check: str, message: str, cause: BaseException | None = None) -> None:
+        """End the run. Nothing is raised, as the caller may be deep inside the code under test."""
+        if self.violation is None:
+            self.violation = Violation(check, message, cause)
+            self.trace.add(current_lane.get(), "VIOLATION", "", check)
+            self.trace.is_open = False
+            self.scope.cancel()

@@ -1,0 +1,130 @@
+"""The process under test, started again each time that it ends."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+
+import attrs
+import trio
+
+from coordinator import Coordinator, open_coordinator
+from coordinator_storage import Closed, Store, Unavailable, open_store
+
+from .determinism import log_uniform, stream
+from .environment import Hardware, SimulatedEnvironment
+from .injector import Injector
+from .machine import Life, Machine, current_life
+from .program import Program, Setup
+from .trace import PROCESS
+from .witness import Witness
+
+StoreDriver = Callable[[Store], Awaitable[object]]
+
+
+def sole_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+class Process:
+    hub: Coordinator
+    """The hub of the last life that had one."""
+
+    def __init__(self, machine: Machine, injector: Injector, witness: Witness, setup: Setup) -> None:
+        self.refusal: Exception | None = None
+        """Why the very first open failed, if the options were at fault."""
+        self._machine = machine
+        self._injector = injector
+        self._witness = witness
+        self._setup = setup
+        self._hardware = Hardware.draw(machine.seed)
+        self._serving: Life | None = None
+        self._next_opening = trio.Event()
+        self._store_jobs: list[tuple[StoreDriver, trio.Event]] = []
+        self._is_last_life = False
+
+    async def run(self, nursery: trio.Nursery) -> None:
+        downtimes = stream(self._machine.seed, "downtime")
+        while not self._is_last_life:
+            life = self._machine.begin_life()
+            driver, done = self._store_jobs.pop(0) if self._store_jobs else (None, trio.Event())
+            nursery.start_soon(
+                self._live, life, partial(self._drive_store, driver) if driver else self._serve
+            )
+            try:
+                await life.ended.wait()
+            finally:
+                self._machine.end_life(life)
+            done.set()
+            await trio.sleep(log_uniform(downtimes, 0.01, 3))
+
+    async def serving(self) -> Life:
+        """Wait until a coordinator is open, and return its life."""
+        while not (self._serving and self._serving.is_alive and not self._serving.stop_requested.is_set()):
+            await self._next_opening.wait()
+        return self._serving
+
+    def give_next_life_to(self, driver: StoreDriver) -> trio.Event:
+        self._store_jobs.append((driver, trio.Event()))
+        return self._store_jobs[-1][1]
+
+    async def shut_down(self) -> None:
+        life = await self.serving()
+        self._is_last_life = True
+        life.stop_requested.set()
+        await life.ended.wait()
+
+    async def _live(self, life: Life, body: Callable[[Life, SimulatedEnvironment], Awaitable[None]]) -> None:
+        current_life.set(life)
+        try:
+            with life.scope:
+                await body(life, SimulatedEnvironment(self._machine, self._injector, self._hardware, life))
+        except Exception as group:
+            if life.is_alive:
+                self._judge_exit(life, sole_cause(group))
+        self._machine.end_life(life)
+
+    def _judge_exit(self, life: Life, error: BaseException) -> None:
+        if isinstance(error, Unavailable | Closed):
+            self._machine.trace.add(PROCESS, "exits with", "", type(error).__name__)
+            return
+        if life.number == 1 and not life.is_open and isinstance(error, TypeError | ValueError):
+            self.refusal = error
+        self._machine.fail("process", f"the process died of {error!r}", error)
+
+    def _adapted(self, program: Program) -> AbstractAsyncContextManager[Program]:
+        return nullcontext(program)
+
+    async def _serve(self, life: Life, environment: SimulatedEnvironment) -> None:
+        async with self._adapted(self._setup.make_program()) as program:
+            options = {"sinks": program.sinks, "adapters": program.adapters, **self._setup.options}
+            agents = [
+                attrs.evolve(agent, handler=self._witness.watching(agent.handler)) for agent in program.agents
+            ]
+            with trio.CancelScope() as block:
+                async with open_coordinator(
+                    life.mount.path, agents=agents, environment=environment, **options
+                ) as hub:
+                    self._announce(life, hub)
+                    async with trio.open_nursery() as nursery:
+                        if program.daemon is not None:
+                            nursery.start_soon(program.daemon, hub)
+                        await life.stop_requested.wait()
+                        (block if life.skips_drain else nursery.cancel_scope).cancel()
+
+    def _announce(self, life: Life, hub: Coordinator) -> None:
+        if life.is_alive:
+            life.is_open = True
+            self.hub, self._serving = hub, life
+            self._machine.trace.add(PROCESS, "coordinator opens")
+            self._injector.opened()
+            self._next_opening.set()
+            self._next_opening = trio.Event()
+
+    async def _drive_store(self, driver: StoreDriver, life: Life, environment: SimulatedEnvironment) -> None:
+        async with open_store(life.mount.path, environment=environment) as store:
+            if life.is_alive:
+                life.is_open = True
+                self._machine.trace.add(PROCESS, "bare store opens")
+                await driver(store)

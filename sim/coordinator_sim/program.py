@@ -1,0 +1,83 @@
+"""What is simulated: the program under test, and the scenario that drives it."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+import attrs
+
+from coordinator import Agent, Coordinator, Sink
+from coordinator_storage import InvalidInput
+
+from .faults import Faults
+
+if TYPE_CHECKING:
+    from .world import World
+
+T = TypeVar("T")
+
+Scenario: TypeAlias = Callable[["World"], Awaitable[object]]
+Daemon: TypeAlias = Callable[[Coordinator], Awaitable[object]]
+PerLife: TypeAlias = Iterable[T] | Callable[[], Iterable[T]]
+"""The things themselves, or a function that makes them afresh for each life of the process."""
+
+_YEAR_SECONDS = 366 * 86400.0
+
+
+@attrs.frozen(kw_only=True)
+class Program:
+    """The user's code in one life of the process."""
+
+    agents: tuple[Agent, ...]
+    sinks: tuple[Sink, ...] = ()
+    adapters: tuple[Any, ...] = ()
+    daemon: Daemon | None = None
+
+
+def _maker(things: PerLife[Any]) -> Callable[[], Iterable[Any]]:
+    if callable(things):
+        return things
+    kept = tuple(things)
+    return lambda: kept
+
+
+@attrs.frozen(kw_only=True)
+class Setup:
+    """All that a run needs but its seed. `options` go to `open_coordinator`."""
+
+    scenario: Scenario
+    agents: Callable[[], Iterable[Agent]] = attrs.field(converter=_maker)
+    sinks: Callable[[], Iterable[Any]] = attrs.field(default=(), converter=_maker)
+    adapters: Callable[[], Iterable[Any]] = attrs.field(default=(), converter=_maker)
+    daemon: Daemon | None = None
+    handlers: Literal["trio", "asyncio"] = "trio"
+    faults: Faults = attrs.field(factory=Faults)
+    time_limit: float = _YEAR_SECONDS
+    options: Mapping[str, Any] = attrs.field(factory=dict)
+
+    def __attrs_post_init__(self) -> None:
+        if not callable(self.scenario):
+            raise InvalidInput("the scenario must be an async function of one argument, the World")
+        if self.handlers not in ("trio", "asyncio"):
+            raise InvalidInput(f'handlers must be "trio" or "asyncio", not {self.handlers!r:.60}')
+        if not isinstance(self.faults, Faults):
+            raise InvalidInput(f"faults must be a Faults, such as Faults.none(), not {self.faults!r:.60}")
+        if not (isinstance(self.time_limit, int | float) and self.time_limit > 0):
+            raise InvalidInput(
+                f"time_limit must be a positive number of seconds, not {self.time_limit!r:.60}"
+            )
+        for name in ("database", "environment"):
+            if name in self.options:
+                raise InvalidInput(f"the simulator supplies the {name}; leave that option out")
+
+    @classmethod
+    def from_keywords(cls, scenario: Scenario, keywords: Mapping[str, Any]) -> "Setup":
+        own = {name: value for name, value in keywords.items() if name in attrs.fields_dict(cls)}
+        return cls(scenario=scenario, options={k: v for k, v in keywords.items() if k not in own}, **own)
+
+    def make_program(self) -> Program:
+        return Program(
+            agents=tuple(self.agents()),
+            sinks=tuple(self.sinks()),
+            adapters=tuple(self.adapters()),
+            daemon=self.daemon,
+        )

@@ -1,0 +1,194 @@
+"""One run: faults on, then faults off until everything has finished, then the audit of the file."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+
+import apsw
+import trio
+
+from coordinator_storage import InvalidInput, Unavailable, open_store
+
+from .audit import Audit
+from .determinism import run_repeatably, stream
+from .disk import Disk
+from .faults import Fault, draw_schedule
+from .injector import Injector
+from .machine import Machine, is_alive
+from .points import InjectedFault
+from .process import Process, sole_cause
+from .program import Setup
+from .remote import Client
+from .reports import Report
+from .witness import Witness
+from .world import World, current_world
+
+_DEFAULT_LEASE_SECONDS = 30.0
+_FAULTY_DRAIN_SECONDS = 60.0
+_UNWINDING_READINGS = 100_000
+
+
+@cache
+def _empty_database() -> bytes:
+    """Most runs start from this, since creating the tables would be much of a short run's work."""
+
+    async def create(path: Path) -> None:
+        async with open_store(path):
+            pass
+
+    with tempfile.TemporaryDirectory() as folder:
+        trio.run(create, Path(folder, "empty.db"))
+        return Path(folder, "empty.db").read_bytes()
+
+
+class _LogReader(logging.Handler):
+    """The runtime survives a bug of its own by restarting something. Here that must fail the run."""
+
+    def __init__(self, machine: Machine, witness: Witness) -> None:
+        super().__init__()
+        self._witness = witness
+        self._machine = machine
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if error is None or error is self._witness.last_raised or not is_alive():
+            return
+        # `Unavailable` only passes on some other failure, which is judged where it arose.
+        if not isinstance(error := sole_cause(error), InjectedFault | Unavailable):
+            self._machine.fail("internal error", f"{record.getMessage()}: {error!r}", error)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        logger = logging.getLogger("coordinator")
+        usual = logger.handlers, logger.propagate, logger.level
+        logger.handlers, logger.propagate = [self], False
+        logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            logger.handlers, logger.propagate = usual[:2]
+            logger.setLevel(usual[2])
+
+
+class _Run:
+    def __init__(self, setup: Setup, machine: Machine, schedule: Sequence[Fault]) -> None:
+        self._setup = setup
+        self._machine = machine
+        self.injector = Injector(machine, schedule)
+        self.witness = Witness(machine)
+        self.process = Process(machine, self.injector, self.witness, setup)
+        self.world = World(Client(machine, self.injector, self.process, self.witness))
+        self.stage = "the first open"
+        self.seconds: float | None = None
+        """How long the run took, once it is over."""
+
+    async def main(self) -> None:
+        machine = self._machine
+        current_world.set(self.world)
+        with machine.scope:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.process.run, nursery)
+                try:
+                    await self._play_in_time()
+                except Exception as group:
+                    error = sole_cause(group)
+                    machine.fail("scenario", f"{type(error).__name__}: {error}".removesuffix(": "), error)
+                finally:
+                    self.seconds = machine.clock.now
+                    machine.trace.is_open = False
+                    machine.clock.allow(_UNWINDING_READINGS)
+                    self.injector.calm()
+                    machine.end_life(machine.lives[-1])
+                    machine.scope.cancel()
+
+    async def _play_in_time(self) -> None:
+        with trio.move_on_after(self._setup.time_limit) as limit:
+            await self.process.serving()
+            self.stage = "the scenario"
+            await self._setup.scenario(self.world)
+            self.stage = "the work that the scenario left"
+            with trio.move_on_after(_FAULTY_DRAIN_SECONDS):
+                await self.world.hub.wait_idle()
+            self.world.calm()
+            await self._drain()
+            self.stage = "the last stop"
+            await self.process.shut_down()
+        if limit.cancelled_caught:
+            limit_text = f"{self._setup.time_limit:g} simulated seconds"
+            self._machine.fail("liveness", f"{self.stage} did not finish within {limit_text}")
+
+    async def _drain(self) -> None:
+        hub, patience = self.world.hub, _FAULTY_DRAIN_SECONDS
+        while True:
+            with trio.move_on_after(patience):
+                await hub.wait_idle()
+                return
+            patience *= 2
+            for question in await hub.questions():
+                if question.expires_at is None:  # Nobody is left to answer it.
+                    await hub.abort(question.submission_id)
+
+    def audit(self) -> int:
+        """Judge what survives one last power loss, and return how many submissions there were."""
+        machine = self._machine
+        machine.disk.lose_power(stream(machine.seed, "last power loss"))
+        mount = machine.mount()
+        has_retention = self._setup.options.get("retain") is not None
+        try:
+            with closing(apsw.Connection(str(mount.path), vfs=mount.name)) as file:
+                audit = Audit(file, self.witness, has_retention=has_retention, now_ms=machine.now_ms())
+                for finding in audit.findings():
+                    machine.fail(*finding)
+                for inspection in self.world._inspections:
+                    inspection(file)
+                return int(file.execute("select count(*) from submissions").get)
+        except apsw.Error as error:
+            machine.fail("integrity", f"the file cannot be read: {error}", error)
+        except AssertionError as error:
+            machine.fail("scenario", f"AssertionError: {error}", error)
+        return 0
+
+
+def run(setup: Setup, seed: int, schedule: Sequence[Fault] | None = None) -> Report:
+    """Run one seed, under its own schedule of faults or the one given. A failure is in the report."""
+    if trio.lowlevel.in_trio_run():
+        raise InvalidInput("a simulation runs its own event loop; call it from a plain `def`")
+    if isinstance(seed, bool) or not isinstance(seed, int):
+        raise InvalidInput(f"a seed is an integer, not {seed!r:.60}")
+    if schedule is None:
+        schedule = draw_schedule(setup.faults, seed, setup.options.get("lease", _DEFAULT_LEASE_SECONDS))
+    disk = Disk(b"" if stream(seed, "first file").random() < 0.1 else _empty_database())
+    with tempfile.TemporaryDirectory(prefix="coordinator-sim-") as folder:
+        machine = Machine(seed, disk, Path(folder).resolve())
+        one = _Run(setup, machine, schedule)
+        try:
+            with _LogReader(machine, one.witness).installed():
+                stall = run_repeatably(one.main, seed, machine.clock)
+            if stall is not None and one.seconds is None:
+                machine.scope = trio.CancelScope()
+                machine.fail("liveness", f"{one.stage} did not finish: {stall}")
+            disk_calls = disk.calls
+            stored = one.audit() if machine.violation is None else 0
+        finally:
+            machine.unmount_all()
+    if one.process.refusal is not None:
+        raise one.process.refusal
+    return Report(
+        seed=seed,
+        digest=machine.trace.digest(),
+        crashes=machine.crashes,
+        submissions=max(stored, len(one.witness.admissions.keys() | one.witness.attempts.keys())),
+        seconds=machine.clock.now if one.seconds is None else one.seconds,
+        ticks=one.injector.ticks,
+        disk_calls=disk_calls,
+        work=machine.clock.readings,
+        effects=machine.effects,
+        faults=machine.trace.faults,
+        branches=machine.trace.branches,
+        schedule=tuple(schedule),
+        trace=tuple(machine.trace.events),
+        violation=machine.violation,
+    )

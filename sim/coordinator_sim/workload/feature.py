@@ -1,0 +1,113 @@
+"""The built-in workload is a list of features that run side by side, and know nothing of each other."""
+
+import random
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import apsw
+import attrs
+import trio
+
+from coordinator import Agent, Limits, NotFound, Settlement
+
+from ..determinism import log_uniform, stream
+from ..world import World
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """What a seed decides for all features. All but `scale` and `busy_seconds` go to `open_coordinator`."""
+
+    scale: float
+    """1 in a sweep. Less under `crash_everywhere`, whose cost is the square of the workload's."""
+    busy_seconds: float
+    """About how long the clients keep sending."""
+    max_running: int
+    lease: float
+    cancel_grace: float
+    drain: float
+    retain: float | None
+    limits: Limits
+
+    @classmethod
+    def draw(cls, seed: int, scale: float) -> "Settings":
+        source = stream(seed, "settings")
+        return cls(
+            scale=scale,
+            busy_seconds=log_uniform(source, 0.5, 60) * scale,
+            max_running=source.choice((1, 2, 4, 256, 256)),
+            lease=source.choice((6.0, 30.0, 30.0, 90.0)),
+            cancel_grace=source.choice((0.1, 2.0, 10.0)),
+            drain=source.choice((0.0, 0.3, 10.0)),
+            retain=log_uniform(source, 1, 100) if source.random() < 0.25 else None,
+            limits=Limits(backlog=source.choice((6, 10_000, 10_000, 10_000))),
+        )
+
+    def options(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False, filter=attrs.filters.exclude("scale", "busy_seconds"))
+
+
+class Feature:
+    """Agents, the clients that use them, and the checks on both. One instance lives through a whole run.
+
+    Handlers of a crashed life still unwind. What they see must not be recorded: guard that with
+    `machine.is_alive()`. `world.require`, `world.reached` and `effect` guard themselves.
+    """
+
+    branches: ClassVar[tuple[str, ...]] = ()
+    """The runtime's points and the `world.reached` cases that a sweep must come to."""
+
+    ticks: ClassVar[int] = 0
+    """About how many ticks the feature adds to a run, so that the faults are spread over all of it."""
+
+    world: World
+    """Set before any client or handler runs."""
+
+    def __init__(self, settings: Settings, source: random.Random) -> None:
+        self.settings = settings
+        self.random = source
+
+    # Called afresh for each life of the process.
+
+    def agents(self) -> Iterable[Agent]:
+        return ()
+
+    def sinks(self) -> Iterable[Any]:
+        return ()
+
+    def adapters(self) -> Iterable[Any]:
+        return ()
+
+    # Called once each, in this order.
+
+    async def drive(self) -> None:
+        """Be the clients. Faults are on at first, and this must return once they have stopped."""
+
+    async def check(self) -> None:
+        """Judge the outcome through `world.hub`. Faults are off, and the coordinator is idle."""
+
+    def inspect(self, file: apsw.Connection) -> None:
+        """Judge the database that the run has left."""
+
+    # For subclasses.
+
+    def some(self, low: int, high: int) -> int:
+        """A count in that range, scaled down with the workload, and at least 1."""
+        return max(1, round(self.random.randint(low, high) * self.settings.scale))
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    async def idle(self, share: float) -> None:
+        """Sleep, on average for that share of the time that clients are busy."""
+        await trio.sleep(self.random.expovariate(1) * share * self.settings.busy_seconds)
+
+    async def settlement(self, submission_id: str) -> Settlement | None:
+        """Wait for the outcome. `None` means that retention took it before it was asked for."""
+        try:
+            return await self.world.hub.wait(submission_id)
+        except NotFound:
+            self.world.require(
+                self.settings.retain is not None, "no receipt lost", f"{submission_id} is gone"
+            )
+            return None
