@@ -7,8 +7,7 @@ import trio
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from coordinator_storage import CoordinatorError
-from coordinator_storage.copying import copy_database
+from coordinator_storage import CoordinatorError, copy_database
 
 
 @click.command()

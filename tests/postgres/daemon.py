@@ -14,6 +14,7 @@ import trio
 from coordinator import Agent, Unavailable, open_coordinator
 
 HELD = "2"
+LEASE = 4.0
 
 
 async def main(name, url):
@@ -35,7 +36,9 @@ async def main(name, url):
                 await trio.sleep(0.05)
 
     print("waiting", flush=True)
-    async with open_coordinator(url, agents=[Agent("tally", tally)], lease=1.0, lock_timeout=math.inf) as hub:
+    async with open_coordinator(
+        url, agents=[Agent("tally", tally)], lease=LEASE, lock_timeout=math.inf
+    ) as hub:
         print("open", flush=True)
         while order := (await trio.to_thread.run_sync(sys.stdin.readline)).strip():
             if order == "freeze":

@@ -10,8 +10,7 @@ import trio
 from click.testing import CliRunner
 
 from coordinator.cli.copy import copy
-from coordinator_storage import Environment, InvalidInput, Locked, NotFound, Unavailable
-from coordinator_storage.copying import copy_database
+from coordinator_storage import Environment, InvalidInput, Locked, NotFound, Unavailable, copy_database
 from coordinator_storage.journal import Batch, Query, transfer
 from coordinator_storage.schema import SCHEMA
 from coordinator_storage.submissions.tables import PAYLOADS
@@ -81,7 +80,7 @@ async def test_a_source_that_is_missing_or_running_is_refused(durable_database, 
 
 KILLED_HALFWAY = """
 import functools, os, signal, sys, trio
-from coordinator_storage.copying import copy_database
+from coordinator_storage import copy_database
 def die(done, total):
     if done > total / 2:
         os.kill(os.getpid(), signal.SIGKILL)

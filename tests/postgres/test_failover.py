@@ -101,11 +101,19 @@ def busy_owner_and_standby(start, postgres_database):
 SHARED_OUT = dict.fromkeys(messages(range(2)), "first") | dict.fromkeys(messages(range(2, 5)), "second")
 
 
-def test_a_standby_finishes_the_work_of_an_owner_that_is_killed(postgres_database, busy_owner_and_standby):
+def test_a_standby_honours_the_leases_of_a_killed_owner_and_finishes_its_work(
+    postgres_database, busy_owner_and_standby
+):
     owner, standby = busy_owner_and_standby
     owner.process.kill()
+    table = "coordinator_default.submissions"
+    leases = execute(
+        postgres_database, f"select sequence, lease_expires_at from {table} where status = 'running'"
+    )
     standby.finish()
     assert audit(postgres_database, owner.receipts, 5) == SHARED_OUT
+    settled_at = dict(execute(postgres_database, f"select sequence, settled_at from {table}"))
+    assert [settled_at[sequence] >= expiry for sequence, expiry in leases] == [True] * len(SESSIONS)
 
 
 def test_an_owner_that_wakes_after_a_takeover_commits_nothing(postgres_database, busy_owner_and_standby):

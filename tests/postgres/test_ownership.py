@@ -81,7 +81,7 @@ async def test_a_deposed_owner_cannot_commit_reconnect_or_release(postgres_datab
 
 
 async def test_a_heartbeat_finds_out_about_a_takeover(postgres_database):
-    async with connected(f"{postgres_database}&takeover_after=2") as old:
+    async with connected(f"{postgres_database}&takeover_after=5") as old:
         let_the_heartbeat_expire(postgres_database)
         async with connected(postgres_database):
             with pytest.raises(Unavailable, match="another owner has taken over"):
@@ -92,7 +92,9 @@ async def test_an_owner_that_is_cut_off_stops_before_a_standby_may_start(postgre
     async def guard():
         with pytest.raises(Unavailable):
             await owner.guard_ownership()
-        assert execute(postgres_database, f"select expires_at > now() from {OWNER_ROW}") == [(True,)]
+        stopped_at = time.time()
+        ((expires_at,),) = execute(postgres_database, f"select expires_at from {OWNER_ROW}")
+        assert stopped_at < expires_at.timestamp()
 
     async with connected(f"{relay.reroute(postgres_database)}&takeover_after=3") as owner:
         relay.is_silent = True
@@ -149,7 +151,7 @@ async def test_a_reconnect_shows_what_became_of_a_commit_in_doubt(postgres_datab
 
 async def test_the_heartbeat_keeps_real_time_under_a_mock_clock(postgres_database, autojump_clock):
     expiry = f"select expires_at from {OWNER_ROW}"
-    async with connected(f"{postgres_database}&takeover_after=2") as owner, trio.open_nursery() as nursery:
+    async with connected(f"{postgres_database}&takeover_after=5") as owner, trio.open_nursery() as nursery:
         first = execute(postgres_database, expiry)
         nursery.start_soon(owner.guard_ownership)
         await trio.sleep(2 * 86400)
@@ -157,6 +159,22 @@ async def test_the_heartbeat_keeps_real_time_under_a_mock_clock(postgres_databas
         assert trio.current_time() == 2 * 86400
         while execute(postgres_database, expiry) == first:
             await trio.to_thread.run_sync(time.sleep, 0.05)
+        nursery.cancel_scope.cancel()
+
+
+async def test_a_long_commit_does_not_hold_up_the_heartbeat(postgres_database):
+    async def batches():
+        yield batch_of(Note("b", "early"))
+        first = execute(postgres_database, expiry)
+        while execute(postgres_database, expiry) == first:
+            await trio.sleep(0.05)
+        yield batch_of(Note("b", "late"))
+
+    expiry = f"select expires_at from {OWNER_ROW}"
+    async with connected(f"{postgres_database}&takeover_after=5") as owner, trio.open_nursery() as nursery:
+        nursery.start_soon(owner.guard_ownership)
+        await owner.load(batches())
+        assert await titles(owner) == ["early", "late"]
         nursery.cancel_scope.cancel()
 
 

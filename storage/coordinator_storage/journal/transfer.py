@@ -14,7 +14,7 @@ import trio
 from ..environment import Environment
 from ..errors import Unavailable
 from .changes import Batch
-from .sqlite import SYNCHRONOUS, SqliteBackend, sync_path, check_backup_target
+from .sqlite import SYNCHRONOUS, SqliteBackend, check_backup_target, sync_path
 from .sqlite_statements import batch_statements
 from .tables import Query, Read, Schema, Values
 

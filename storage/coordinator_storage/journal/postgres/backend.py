@@ -22,6 +22,10 @@ from .ownership import Ownership
 from .reading import Reader, open_reading
 from .statements import batch_statements, select
 
+# The default method is so slow that one large message would hold up its commit for seconds.
+_COMPRESS_QUICKLY = """select set_config(name, 'lz4', false) from pg_settings
+    where name = 'default_toast_compression' and 'lz4' = any(enumvals)"""
+
 
 class PostgresBackend:
     def __init__(
@@ -86,6 +90,7 @@ class PostgresBackend:
         # The claim waits out any commit whose answer was lost, and its own sync covers that one too.
         await self._ownership.claim()
         self._writer = await Connection.open(self._address, self._environment, {})
+        await self._writer.run([statement(_COMPRESS_QUICKLY)])
         if (stored := self._ownership.stored_format) != self._schema.version:
             # Locked outright, the table keeps standbys waiting through an upgrade of any length.
             start = [statement("begin"), statement("lock table coordinator_owner"), self._ownership.fence]
