@@ -135,6 +135,13 @@ async def test_plans_made_on_empty_tables_use_the_index_that_a_query_names(postg
                 assert f"Index Scan using {index.name} " in str(plan) and "Sort" not in str(plan)
 
 
+async def test_a_few_rows_are_sorted_rather_than_found_by_walking_a_whole_table(postgres_database):
+    where = [("page", "is not", None), ("page", ">=", 1), ("page", "<", 3)]
+    sql, parameters = statements.select(Query(NOTES, where, NOTES.key, index="notes_by_page"))
+    async with connected(postgres_database) as backend:
+        assert "using notes_by_page " in str(await backend._writer.run([(f"explain {sql}", parameters)]))
+
+
 async def test_a_batch_too_big_for_one_statement_is_still_one_commit(postgres_database, monkeypatch):
     monkeypatch.setattr(statements, "_STATEMENT_BYTES", 2**20)
     notes = [Note("b", str(number), "é" * 2**19) for number in range(5)]

@@ -37,7 +37,6 @@ _SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
-    "enable_sort": "off",
     "jit": "off",
     "max_parallel_workers_per_gather": "0",
 }
