@@ -299,9 +299,15 @@ async def test_opening_waits_for_a_reader_that_blocks_the_checkpoint(
         assert contents(path)[1] == b""
 
 
-async def test_opening_gives_up_on_a_reader_that_never_finishes(path, busy_reader, autojump_clock):
-    with pytest.raises(Unavailable, match="a reader keeps a transaction open"):
+async def test_a_long_wait_for_a_reader_is_explained_once_and_can_be_cancelled(
+    path, busy_reader, autojump_clock, caplog
+):
+    with trio.move_on_after(120) as scope:
         await open_and_close(path)
+    assert scope.cancelled_caught
+    assert caplog.text.count("a reader keeps a transaction open") == 1
+    busy_reader.execute("commit")
+    assert await open_and_close(path) == ["a"]
 
 
 # Backups
