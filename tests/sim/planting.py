@@ -1,0 +1,15 @@
+"""For tests that patch a bug into the product, and expect the simulator to find it."""
+
+import pytest
+
+from coordinator_sim.workload import built_in
+
+
+def caught(*, features, within, checks):
+    """Return the first seed of the built-in workload that fails. It must fail one of `checks`."""
+    subject = built_in(features)
+    for seed in range(within):
+        if violation := subject.run(seed).violation:
+            assert violation.check in checks, f"seed {seed}: {violation}"
+            return seed
+    pytest.fail(f"the bug survived {within} seeds")
