@@ -3,20 +3,17 @@
 import heapq
 import math
 from collections.abc import Callable
-from functools import partial
+from typing import cast
 
 import trio
-from trio.lowlevel import Abort, current_task, reschedule, wait_task_rescheduled
+
+from coordinator_storage.future import Future
 
 PATIENCE_READINGS = 2_000_000
 
 
 class Stalled(BaseException):
     """Thrown through trio's run loop, the one way out of a run whose tasks will not end."""
-
-
-def _keep_waiting(_: object) -> Abort:
-    return Abort.FAILED
 
 
 class Clock(trio.abc.Clock):
@@ -64,6 +61,12 @@ class Clock(trio.abc.Clock):
         self._timers_made += 1
         heapq.heappush(self._timers, (self.now + seconds, self._timers_made, callback))
 
-    async def sleep_shielded(self, seconds: float) -> None:
-        self.call_later(seconds, partial(reschedule, current_task()))
-        await wait_task_rescheduled(_keep_waiting)
+    async def sleep(self, seconds: float, *, shield: bool = False) -> None:
+        over: Future[None] = Future()
+        self.call_later(seconds, over.set)
+        await over.wait(shield=shield)
+
+
+async def sleep(seconds: float) -> None:
+    """`trio.sleep` for the built-in workload, without the cost of a cancel scope."""
+    await cast("Clock", trio.lowlevel.current_clock()).sleep(seconds)

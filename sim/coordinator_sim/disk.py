@@ -36,28 +36,32 @@ def _apply(content: bytearray, offset: int, data: bytes | None) -> None:
 class File:
     def __init__(self, content: bytes = b"") -> None:
         self.visible = bytearray(content)
-        self._durable = bytearray(content)
-        self._unsynced: list[tuple[int, bytes | None]] = []
+        self._synced_size = len(content)
+        self._unsynced: list[tuple[int, bytes | None, bytearray]] = []
+        """Each change, with the bytes that it replaced."""
 
     def change(self, offset: int, data: bytes | None) -> None:
+        replaced = self.visible[offset : None if data is None else offset + len(data)]
+        self._unsynced.append((offset, data, replaced))
         _apply(self.visible, offset, data)
-        self._unsynced.append((offset, data))
 
     def sync(self) -> None:
-        for offset, data in self._unsynced:
-            _apply(self._durable, offset, data)
+        self._synced_size = len(self.visible)
         self._unsynced.clear()
 
     def lose_power(self, source: random.Random) -> None:
+        """Undo all that is unsynced, and then do some of it again."""
+        for offset, _, replaced in reversed(self._unsynced):
+            _apply(self.visible, offset, bytes(replaced))
+        _apply(self.visible, self._synced_size, None)
         survival = source.choice((0.0, 0.0, 0.5, 0.95, 1.0))
         tearing = source.choice((0.0, 0.0, 0.05))
-        for offset, data in self._unsynced if survival else ():
+        for offset, data, _ in self._unsynced if survival else ():
             for start, sector in [(offset, None)] if data is None else _sectors(offset, data):
                 if source.random() < survival:
-                    torn = sector is not None and source.random() < tearing
-                    _apply(self._durable, start, _tear(sector, source) if sector and torn else sector)
-        self._unsynced.clear()
-        self.visible = self._durable.copy()
+                    is_torn = source.random() < tearing
+                    _apply(self.visible, start, _tear(sector, source) if sector and is_torn else sector)
+        self.sync()
 
 
 def _sectors(offset: int, data: bytes) -> list[tuple[int, bytes | None]]:

@@ -96,8 +96,8 @@ class SimulatedEnvironment(Environment):
     async def _yield_to_others(self) -> None:
         draw = self._delays.random()
         if draw < 0.25:
-            await trio.sleep(self._hardware.read_seconds * draw * 8)
-        elif draw < 0.5:
+            await self._machine.clock.sleep(self._hardware.read_seconds * draw * 8)
+        elif draw < 0.4:
             await trio.lowlevel.checkpoint()
 
     async def offload(self, fn: Callable[[], T]) -> T:
@@ -109,9 +109,9 @@ class SimulatedEnvironment(Environment):
             self._machine.trace.fault(slow.kind, f"for {slow.seconds:.3f} s")
             seconds = slow.seconds
         if self._delays.random() < 0.6:
-            await self._machine.clock.sleep_shielded(seconds)
+            await self._machine.clock.sleep(seconds, shield=True)
             return fn()
         try:
             return fn()
         finally:
-            await self._machine.clock.sleep_shielded(seconds)
+            await self._machine.clock.sleep(seconds, shield=True)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -96,33 +96,39 @@ class Client:
         return (messages,), {"keys": [self.new_key() if key is None else key for key in keys], **keywords}
 
 
+@cache
+def _has_async_methods(kind: type) -> bool:
+    return any(inspect.iscoroutinefunction(getattr(kind, name, None)) for name in dir(kind))
+
+
 class Remote:
     """Stands for the hub, or for anything with async methods that is reached from it."""
 
     def __init__(self, client: Client, route: Route) -> None:
         self._client = client
-        self._route = route
+        self._route: Route = lru_cache(maxsize=1)(route)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._route(self._client.process.hub), name)
+        if not inspect.ismethod(found):
+            return self._follow(lambda hub: getattr(self._route(hub), name), found)
         if name == "watch":
             return partial(_watch, self._client, self._route)
         if name == "stop":
             return self._stop
         if inspect.iscoroutinefunction(found):
             return partial(self._client.call, self._route, name)
-        if inspect.ismethod(found):
-            return lambda *args, **keywords: self._follow(
-                lambda hub: getattr(self._route(hub), name)(*args, **keywords)
-            )
-        return self._follow(lambda hub: getattr(self._route(hub), name))
+        return partial(self._call_now, name)
 
-    def _follow(self, route: Route) -> Any:
-        found = route(self._client.process.hub)
-        is_service = isinstance(found, Session) or any(
-            map(inspect.iscoroutinefunction, vars(type(found)).values())
-        )
-        return Remote(self._client, route) if is_service else found
+    def _call_now(self, name: str, /, *args: Any, **keywords: Any) -> Any:
+        def route(hub: Coordinator) -> Any:
+            return getattr(self._route(hub), name)(*args, **keywords)
+
+        return self._follow(route, route(self._client.process.hub))
+
+    def _follow(self, route: Route, found: object) -> Any:
+        kind: type = type(found)
+        return Remote(self._client, route) if _has_async_methods(kind) else found
 
     async def _stop(self) -> None:
         life = await self._client.process.serving()

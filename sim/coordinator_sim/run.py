@@ -29,6 +29,7 @@ from .world import World, current_world
 _DEFAULT_LEASE_SECONDS = 30.0
 _FAULTY_DRAIN_SECONDS = 60.0
 _UNWINDING_READINGS = 100_000
+_SMALL_PAGE_BYTES = 1024
 
 
 @cache
@@ -40,8 +41,11 @@ def _empty_database() -> bytes:
             pass
 
     with tempfile.TemporaryDirectory() as folder:
-        trio.run(create, Path(folder, "empty.db"))
-        return Path(folder, "empty.db").read_bytes()
+        path = Path(folder, "empty.db")
+        with closing(apsw.Connection(str(path))) as connection:
+            connection.execute(f"pragma page_size={_SMALL_PAGE_BYTES}; vacuum")
+        trio.run(create, path)
+        return path.read_bytes()
 
 
 class _LogReader(logging.Handler):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import apsw
 import attrs
-import trio
 
 from coordinator import Agent, Limits, NotFound, Settlement
 
+from ..clock import sleep
 from ..determinism import log_uniform, stream
 from ..world import World
 
@@ -100,7 +100,7 @@ class Feature:
 
     async def idle(self, share: float) -> None:
         """Sleep, on average for that share of the time that clients are busy."""
-        await trio.sleep(self.random.expovariate(1) * share * self.settings.busy_seconds)
+        await sleep(self.random.expovariate(1) * share * self.settings.busy_seconds)
 
     async def settlement(self, submission_id: str) -> Settlement | None:
         """Wait for the outcome. `None` means that retention took it before it was asked for."""

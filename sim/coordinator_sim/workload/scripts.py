@@ -9,6 +9,7 @@ import trio
 
 from coordinator import StaleAttempt, StepFailed, StepInterrupted, Turn
 
+from ..clock import sleep
 from ..determinism import log_uniform
 from ..machine import is_alive
 from .feature import Feature
@@ -131,13 +132,13 @@ class _Performance:
 
     async def work(self, name: str, seconds: float) -> None:
         self._turn.emit(name)
-        await trio.sleep(seconds)
+        await sleep(seconds)
 
     async def step(self, name: str, seconds: float) -> None:
-        await self._recorded(name, lambda: trio.sleep(seconds))
+        await self._recorded(name, lambda: sleep(seconds))
 
     async def once(self, name: str, seconds: float) -> None:
-        await self._recorded(name, lambda: trio.sleep(seconds), once=True)
+        await self._recorded(name, lambda: sleep(seconds), once=True)
 
     async def failing_step(self, name: str, seconds: float) -> None:
         await self._recorded(name, lambda: self.fail(name, seconds))
@@ -155,7 +156,7 @@ class _Performance:
             nursery.start_soon(self.once, f"{name} right", seconds)
 
     async def take(self, name: str, seconds: float) -> None:
-        await trio.sleep(seconds)
+        await sleep(seconds)
         ids = [message.submission_id or "" for message in await self._turn.take()]
         self.took += ids
         if ids or name in self._record.shown:
@@ -175,7 +176,7 @@ class _Performance:
         self._turn.compact(name)
 
     async def fail(self, name: str, seconds: float) -> None:
-        await trio.sleep(seconds)
+        await sleep(seconds)
         raise ScriptedFailure(name)
 
     async def hang(self, name: str, seconds: float) -> None:
@@ -183,7 +184,7 @@ class _Performance:
 
     async def ignore_cancellation(self, name: str, seconds: float) -> None:
         with trio.CancelScope(shield=True):
-            await trio.sleep(seconds * 10)
+            await sleep(seconds * 10)
             try:
                 await self.step(name, seconds)
             except StaleAttempt:
@@ -191,7 +192,7 @@ class _Performance:
                 raise
 
     async def kill_process(self, name: str, seconds: float) -> None:
-        await trio.sleep(seconds)
+        await sleep(seconds)
         if is_alive():
             self._record.kills += 1
             await self._world.kill()

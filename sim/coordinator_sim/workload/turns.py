@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
+import apsw
 import attrs
 import trio
 
@@ -103,7 +104,7 @@ class Turns(Feature):
         if self._has_poison and self.chance(0.1):
             self._has_poison = False
             script.append(("kill_process", 0.01))
-        return Message(key * self.random.choice((1, 1, 1, 50, 1500)), data=script)
+        return Message(key * self.random.choice((1, 1, 1, 1, 1, 50, 700)), data=script)
 
     async def _send(self, session: Session, key: str) -> None:
         message, may_join, now = self._message(key), self.chance(0.85), trio.current_time()
@@ -162,9 +163,8 @@ class Turns(Feature):
                 if sent.settlement.answered_by is None:
                     self._check_turn(id, sent, sent.settlement)
         self._check_states()
-        if self.settings.retain is None:
-            for session in {sent.session.key: sent.session for sent in self._sent.values()}.values():
-                await self._check_history(session)
+        # The witness compares this with what was shown before, and with the file.
+        await self.world.hub.session(self._agent.name, "hot").history(limit=10)
 
     def _check_join(self, id: str, sent: _Sent, settlement: Settlement) -> None:
         require, host_id = self.world.require, settlement.answered_by
@@ -221,14 +221,12 @@ class Turns(Feature):
             elif settlement.outcome == "completed":
                 expected[:] = [id]
 
-    async def _check_history(self, session: Session) -> None:
-        counts = Counter((entry.submission_id, entry.kind) for entry in await session.history())
+    def inspect(self, file: apsw.Connection) -> None:
+        counts = Counter(file.execute("select submission_id, kind from history"))
         for id, sent in self._sent.items():
-            if sent.session.key != session.key or sent.settlement is None:
+            if sent.settlement is None or self.settings.retain is not None:
                 continue
-            notes = (
-                sum(action == "note" for action, _ in sent.script) if not sent.settlement.answered_by else 0
-            )
+            notes = 0 if sent.settlement.answered_by else sum(action == "note" for action, _ in sent.script)
             least_notes = notes if sent.settlement.outcome == "completed" else 0
             found = [counts[id, kind] for kind in ("input", "settlement", "note")]
             self.world.require(

@@ -1,0 +1,171 @@
+"""The checkers can fail: each test patches a bug into the product, and the simulator must find it.
+
+Each budget of seeds is several times what its bug needs on average, since seeds shift as code changes.
+"""
+
+import pytest
+import trio
+
+import coordinator.session
+from coordinator import Agent
+from coordinator.actors.actor import AtOnce, SessionActor
+from coordinator.actors.attempt import Attempt
+from coordinator.turn.recorder import Recorder
+from coordinator_sim import Faults, SimulationFailed, sweep
+from coordinator_sim.faults import KINDS
+from coordinator_storage.journal import Journal, sqlite
+from coordinator_storage.sessions.ledger import SessionLedger
+from coordinator_storage.sessions.tables import KEYS
+from coordinator_storage.submissions import recovery
+from coordinator_storage.submissions.ledger import SubmissionLedger
+
+from .planting import caught
+
+LOSSES = {"no receipt lost", "nothing taken back", "one outcome", "one receipt for a key"}
+STEPS = {"a recorded step runs once", "a once step runs once"}
+
+
+def test_commits_that_are_not_synced_are_caught(monkeypatch):
+    monkeypatch.setattr(sqlite, "SYNCHRONOUS", "normal")
+    caught(features=["Turns"], within=30, checks=LOSSES | STEPS)
+
+
+def test_a_receipt_before_its_commit_is_caught(monkeypatch):
+    admit = coordinator.session.admit
+
+    async def admit_hastily(actor, request):
+        return AtOnce(await admit(actor, request))
+
+    monkeypatch.setattr(coordinator.session, "admit", admit_hastily)
+    caught(features=["Turns"], within=30, checks=LOSSES)
+
+
+def test_a_missing_attempt_fence_is_caught(monkeypatch):
+    async def unfenced(attempt, actor, operation, *args):
+        return await operation(actor, attempt, *args)
+
+    monkeypatch.setattr(Attempt, "_fenced", unfenced)
+    monkeypatch.setattr(Attempt, "check", lambda attempt: None)
+    caught(features=["Turns"], within=150, checks={"stale attempt", *STEPS})
+
+
+def test_a_missing_checkpoint_at_open_is_caught(monkeypatch):
+    """It takes a kill just before a sync, and a power loss before the next: too rare in a busy workload."""
+
+    async def echo(turn):
+        return turn.attempt
+
+    async def scenario(world):
+        for number in range(6):
+            await world.hub.session("echo", "a").prompt(str(number))
+            await trio.sleep(1)
+
+    monkeypatch.setattr(sqlite.SqliteBackend, "_truncate_wal", lambda backend: True)
+    faults = Faults(**{**dict.fromkeys(KINDS, 0), "kill": 1, "power_loss": 1}, span=40)
+    with pytest.raises(SimulationFailed) as failure:
+        sweep(scenario, agents=[Agent("echo", echo)], faults=faults, seeds=range(600))
+    assert failure.value.check in LOSSES
+    assert {fault.kind for fault in failure.value.schedule} == {"kill", "power_loss"}
+
+
+def test_a_join_left_on_a_settled_host_is_caught(monkeypatch):
+    settle = SubmissionLedger.settle
+
+    def settle_the_host_alone(ledger, tx, row, verdict):
+        ledger.attached.clear()
+        return settle(ledger, tx, row, verdict)
+
+    monkeypatch.setattr(SubmissionLedger, "settle", settle_the_host_alone)
+    caught(features=["Turns"], within=20, checks={"nothing owed", "liveness", "scenario", "joins"})
+
+
+def test_a_step_that_runs_again_is_caught(monkeypatch):
+    find_record = Recorder._find_record
+
+    async def overlook_finished_steps(recorder, call):
+        record = await find_record(recorder, call)
+        return None if record and (record.kind, record.status) == ("step", "done") else record
+
+    monkeypatch.setattr(Recorder, "_find_record", overlook_finished_steps)
+    caught(features=["Turns"], within=40, checks=STEPS)
+
+
+def test_a_once_step_that_leaves_no_mark_is_caught(monkeypatch):
+    store = Recorder.store
+
+    async def skip_the_mark(recorder, call, *rest):
+        return call if call.status == "started" else await store(recorder, call, *rest)
+
+    monkeypatch.setattr(Recorder, "store", skip_the_mark)
+    caught(features=["Turns"], within=40, checks={"a once step runs once"})
+
+
+def test_a_forgotten_key_is_caught(monkeypatch):
+    look = Journal.look
+
+    async def overlook_keys(journal, *reads):
+        found = await look(journal, *reads)
+        return [[] if read.table is KEYS else rows for read, rows in zip(reads, found, strict=True)]
+
+    monkeypatch.setattr(Journal, "look", overlook_keys)
+    caught(features=["Turns"], within=10, checks={"one receipt for a key"})
+
+
+def test_an_actor_that_reloads_before_its_commit_is_durable_is_caught(monkeypatch):
+    async def retire_hastily(actor):
+        actor._dismissed = False
+        if not actor._mailbox:
+            del actor.runtime.actors[actor.key]
+        return not actor._mailbox
+
+    monkeypatch.setattr(SessionActor, "_retire", retire_hastily)
+    checks = {"one outcome", "order", "once in the history", "history stands", "nothing taken back", "state"}
+    caught(features=["Turns"], within=150, checks=checks | {"liveness", "internal error"})
+
+
+def test_attempts_past_the_budget_are_caught(monkeypatch):
+    monkeypatch.setattr(recovery, "interruptions", lambda row: 0)
+    caught(features=["Turns"], within=60, checks={"budget"})
+
+
+def test_a_queue_out_of_order_is_caught(monkeypatch):
+    enqueue = SubmissionLedger.enqueue
+
+    def jump_the_queue(ledger, tx, row):
+        enqueue(ledger, tx, row)
+        ledger.queue.move_to_end(row.submission_id, last=False)
+
+    monkeypatch.setattr(SubmissionLedger, "enqueue", jump_the_queue)
+    caught(features=["Turns"], within=10, checks={"order", "joins"})
+
+
+def test_an_input_that_enters_the_history_twice_is_caught(monkeypatch):
+    enter_input = SessionLedger.enter_input
+
+    def enter_again(session, tx, row):
+        row.input_offset = None
+        enter_input(session, tx, row)
+
+    monkeypatch.setattr(SessionLedger, "enter_input", enter_again)
+    caught(features=["Turns"], within=10, checks={"once in the history"})
+
+
+def test_an_abandoned_attempt_that_runs_on_is_caught(monkeypatch):
+    def abandon_without_cancelling(attempt):
+        attempt.is_fenced = True
+        attempt.report()
+
+    monkeypatch.setattr(Attempt, "abandon", abandon_without_cancelling)
+    caught(features=["Turns"], within=150, checks={"no overlap"})
+
+
+def test_a_bug_that_a_restart_would_hide_is_caught(monkeypatch):
+    save_state = SessionLedger.save_state
+    calls = iter(range(1000))
+
+    def fail_now_and_then(session, tx, state):
+        save_state(session, tx, state)
+        return 1 / (next(calls) % 7 - 6)
+
+    monkeypatch.setattr(SessionLedger, "save_state", fail_now_and_then)
+    caught(features=["Turns"], within=5, checks={"internal error"})
