@@ -1,7 +1,5 @@
 """Waiting for a settlement, through restarts of the journal."""
 
-from contextlib import suppress
-
 import trio
 
 from coordinator_storage.errors import NotFound, Unavailable
@@ -16,6 +14,7 @@ from .actors.runtime import Runtime
 from .audience import Settled
 from .supervisors.root import Root
 from .turn.blocking import blocked_on, waiting_frame
+from .turn.recorder import Frame
 
 
 async def find_submission(journal: Journal, submission_id: str) -> SubmissionRow | None:
@@ -38,9 +37,16 @@ async def wait_for_settlement(root: Root, submission_id: str) -> Settlement:
         settled: Future[Settled | None] = Future()
         waiters.setdefault(submission_id, []).append(settled)
         try:
-            with suppress(Unavailable):
-                if settlement := await _wait_in_one_life(runtime, submission_id, settled):
-                    return settlement
+            frame = waiting_frame(runtime)
+            if frame is None and submission_id in runtime.admitted:
+                rows = await settled.wait()
+                settlement = settlement_of(*rows) if rows else None
+            else:
+                settlement = await _look_and_wait(runtime, frame, submission_id, settled)
+            if settlement is not None:
+                return settlement
+        except Unavailable:
+            continue
         finally:
             if not settled.done:
                 waiters[submission_id].remove(settled)
@@ -48,24 +54,21 @@ async def wait_for_settlement(root: Root, submission_id: str) -> Settlement:
                     del waiters[submission_id]
 
 
-async def _wait_in_one_life(
-    runtime: Runtime, submission_id: str, settled: Future[Settled | None]
+async def _look_and_wait(
+    runtime: Runtime, frame: Frame | None, submission_id: str, settled: Future[Settled | None]
 ) -> Settlement | None:
-    frame = waiting_frame(runtime)
-    if frame is None and submission_id in runtime.admitted:
+    """Return `None` to be called again."""
+    row = await find_submission(runtime.journal, submission_id)
+    if row is None or row.outcome is not None:
+        settlement = None if row is None else await read_settlement(runtime.journal, row)
+        await runtime.journal.flush()
+        if settlement is not None:
+            return settlement
+        if not settled.done:
+            raise unknown_submission(submission_id)
+    if frame is None or row is None or settled.done:
         rows = await settled.wait()
     else:
-        row = await find_submission(runtime.journal, submission_id)
-        if row is None or row.outcome is not None:
-            settlement = row and await read_settlement(runtime.journal, row)
-            await runtime.journal.flush()
-            if isinstance(settlement, Settlement):
-                return settlement
-            if not settled.done:
-                raise unknown_submission(submission_id)
-        if frame is None or row is None or settled.done:
+        async with blocked_on(frame, row.session_key):
             rows = await settled.wait()
-        else:
-            async with blocked_on(frame, row.session_key):
-                rows = await settled.wait()
     return settlement_of(*rows) if rows else None

@@ -152,6 +152,15 @@ class Attempt:
         grace = self.runtime.settings.cancel_grace if self.is_alive else 0
         self.runtime.timers.set(self, grace, self._give_up)
 
+    async def wait_until_running(self) -> None:
+        """Wait for a run slot, and for the commit that says that the turn is awake."""
+        if not self.may_run and not self.is_fenced:
+            resumed: Future[None] = Future()
+            self.resumers.append(resumed.set)
+            self.actor.wake()
+            await resumed.wait()
+        self.check()
+
     # Writes
 
     def stale(self) -> StaleAttempt:

@@ -151,6 +151,6 @@ class Runtime:
             self.quieter.unpark_all()
 
     def lease(self, attempt: Attempt) -> None:
-        self.leased[attempt] = None
-        if self.leasing:
+        if not self.leased:
             self.leasing.unpark_all()
+        self.leased[attempt] = None

@@ -19,6 +19,7 @@ class Timers:
     """Each key has one timer at most. The reconciler runs them; a callback must not raise."""
 
     def __init__(self) -> None:
+        self._now = trio.lowlevel.current_clock().current_time
         self._live: dict[Hashable, tuple[float, int, Callable[[], object]]] = {}
         self._heap: list[tuple[float, int, Hashable]] = []
         self._tickets = count()
@@ -26,7 +27,7 @@ class Timers:
         self._sleeping_until = -math.inf
 
     def set(self, key: Hashable, seconds: float, callback: Callable[[], object]) -> None:
-        due, ticket = trio.current_time() + seconds, next(self._tickets)
+        due, ticket = self._now() + seconds, next(self._tickets)
         self._live[key] = (due, ticket, callback)
         heapq.heappush(self._heap, (due, ticket, key))
         if len(self._heap) > 2 * len(self._live) + 64:
@@ -42,10 +43,11 @@ class Timers:
         return self._live[key][2] if key in self._live else None
 
     def seconds_left(self, key: Hashable) -> float | None:
-        return self._live[key][0] - trio.current_time() if key in self._live else None
+        timer = self._live.get(key)
+        return None if timer is None else timer[0] - self._now()
 
     def fire_due(self) -> None:
-        now = trio.current_time()
+        now = self._now()
         while self._heap:
             due, ticket, key = self._heap[0]
             timer = self._live.get(key)

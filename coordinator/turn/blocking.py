@@ -13,14 +13,14 @@ from .recorder import Frame, current_frame
 def waiting_frame(runtime: Runtime) -> Frame | None:
     """The frame of the caller, if it is a live turn of this coordinator."""
     frame = current_frame.get()
-    if frame is None or frame.recorder.attempt.runtime is not runtime or frame.recorder.attempt.is_fenced:
+    if frame is None or frame.attempt.runtime is not runtime or frame.attempt.is_fenced:
         return None
     return frame
 
 
 def check_for_deadlock(frame: Frame, session_key: str) -> None:
     """Refuse to wait on a session whose running turn is this one, or is itself waiting for this one."""
-    attempt = frame.recorder.attempt
+    attempt = frame.attempt
     seen: set[str] = set()
     blocked = [attempt]
     while blocked:
@@ -37,10 +37,9 @@ def check_for_deadlock(frame: Frame, session_key: str) -> None:
 
 @asynccontextmanager
 async def blocked_on(frame: Frame, session_key: str) -> AsyncIterator[None]:
-    recorder, token = frame.recorder, object()
-    attempt, blocked = recorder.attempt, recorder.attempt.runtime.blocked
+    attempt, blocked, token = frame.attempt, frame.attempt.runtime.blocked, object()
     check_for_deadlock(frame, session_key)
-    recorder.enter(frame, token)
+    frame.enter(token)
     try:
         blocked.setdefault(session_key, []).append(attempt)
         attempt.loose_waits += 1
@@ -52,6 +51,6 @@ async def blocked_on(frame: Frame, session_key: str) -> AsyncIterator[None]:
             blocked[session_key].remove(attempt)
             if not blocked[session_key]:
                 del blocked[session_key]
-        await recorder.wait_until_running()
+        await attempt.wait_until_running()
     finally:
-        recorder.leave(frame, token)
+        frame.leave(token)

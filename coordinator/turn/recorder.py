@@ -12,7 +12,6 @@ import attrs
 import trio
 
 from coordinator_storage.errors import InvalidInput, ReplayMismatch
-from coordinator_storage.future import Future
 from coordinator_storage.journal import Transaction
 from coordinator_storage.turns.calls import CALLS, CallKind, CallRow, call_id
 from coordinator_storage.values import Json, check_name, digest
@@ -27,11 +26,26 @@ WAITS = ("ask", "sleep", "call")
 class Frame:
     """The handler itself, or a step: a place where names are counted."""
 
-    recorder: "Recorder"
+    attempt: Attempt
     path: str = ""
     step: str | None = None
     uses: dict[str, int] = attrs.field(factory=dict)
     in_flight: set[object] = attrs.field(factory=set)
+
+    def enter(self, token: object) -> None:
+        if self.step is None or self.in_flight:  # Otherwise it takes its step's place as a leaf.
+            self.attempt.leaves += 1
+        self.in_flight.add(token)
+
+    def leave(self, token: object) -> None:
+        attempt = self.attempt
+        self.in_flight.remove(token)
+        if attempt.leaves > 1:
+            attempt.is_concurrent = True
+        if self.step is None or self.in_flight:
+            attempt.leaves -= 1
+        if attempt.sleepers or attempt.loose_waits or not attempt.may_run:
+            attempt.actor.wake()
 
 
 current_frame: ContextVar[Frame | None] = ContextVar("coordinator turn", default=None)
@@ -46,12 +60,12 @@ def is_cancellation(error: BaseException) -> bool:
 class Recorder:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self.root = Frame(self)
+        self.root = Frame(attempt)
 
     @property
     def frame(self) -> Frame:
         frame = current_frame.get()
-        return frame if frame is not None and frame.recorder is self else self.root
+        return frame if frame is not None and frame.attempt is self.attempt else self.root
 
     def forbid_inside_step(self, what: str) -> None:
         self.attempt.check()
@@ -59,35 +73,6 @@ class Recorder:
             raise InvalidInput(
                 f"turn.{what} is inside step {step!r}, which a replay would skip; move it outside"
             )
-
-    # What is in flight
-
-    def enter(self, frame: Frame, token: object) -> None:
-        if frame.step is None or frame.in_flight:  # Otherwise it takes its step's place as a leaf.
-            self.attempt.leaves += 1
-        frame.in_flight.add(token)
-
-    def leave(self, frame: Frame, token: object) -> None:
-        attempt = self.attempt
-        frame.in_flight.remove(token)
-        if attempt.leaves > 1:
-            attempt.is_concurrent = True
-        if frame.step is None or frame.in_flight:
-            attempt.leaves -= 1
-        if attempt.sleepers or attempt.loose_waits or not attempt.may_run:
-            attempt.actor.wake()
-
-    async def wait_until_running(self) -> None:
-        """Wait for a run slot, and for the commit that says that the turn is awake."""
-        attempt = self.attempt
-        if not attempt.may_run and not attempt.is_fenced:
-            resumed: Future[None] = Future()
-            attempt.resumers.append(resumed.set)
-            attempt.actor.wake()
-            await resumed.wait()
-        attempt.check()
-
-    # Calls
 
     async def run(
         self,
@@ -115,7 +100,7 @@ class Recorder:
         call = CallRow(
             submission_id, call_id(submission_id, path), attempt.actor.key, path, kind, digest(arguments)
         )
-        self.enter(frame, name)
+        frame.enter(name)
         try:
             if attempt.number > 1 and (record := await self._find_record(call)):
                 if record.status not in ("started", "waiting", "cancelled"):
@@ -133,7 +118,7 @@ class Recorder:
                     attempt.post(on_cancel or record_cancelled, call)
                 raise
         finally:
-            self.leave(frame, name)
+            frame.leave(name)
 
     async def _find_record(self, call: CallRow) -> CallRow | None:
         with trio.CancelScope(shield=True):

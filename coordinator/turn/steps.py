@@ -72,12 +72,12 @@ class Step:
                 f"step {self.name!r} was interrupted, and once=True forbids running it again; "
                 "find out whether it took effect"
             )
-        await recorder.wait_until_running()
+        await attempt.wait_until_running()
         if self.once:
             await recorder.store(attrs.evolve(call, status="started"))
         environment.reached("step.starting")
         attempt.runtime.counters.steps += 1
-        token = current_frame.set(Frame(recorder, f"{call.path}/", self.name))
+        token = current_frame.set(Frame(attempt, f"{call.path}/", self.name))
         try:
             value = await self._call_with_retries()
             call.result = encode_json(
@@ -113,6 +113,6 @@ class Step:
             actor, submission_id = attempt.actor, attempt.row.submission_id
             logger.info("step %r of submission %r failed, and is retried", self.name, submission_id)
             await trio.sleep(backoff(attempt.runtime.environment, failures, 0.25, 30.0))
-            await self.recorder.wait_until_running()
+            await attempt.wait_until_running()
             for feed in attempt.runtime.audience.feeds(actor.agent_name, actor.key):
                 feed.add_live(Reset(submission_id=submission_id, step=self.name, session_key=actor.key), 0)

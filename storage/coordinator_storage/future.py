@@ -39,11 +39,10 @@ class Future(Generic[T]):
         """Return the result. This is no checkpoint if the result is there already."""
         if not self.done:
             self._task = current_task()
-            abort: Callable[[object], Abort] = _keep_waiting if shield else self._give_up
-            await wait_task_rescheduled(abort)
+            await wait_task_rescheduled(_keep_waiting if shield else self._give_up)
         if self._error is not None:
             raise self._error
-        return cast("T", self._value)
+        return self._value  # type: ignore[return-value]
 
     def _give_up(self, _: object) -> Abort:
         self._task = None

@@ -6,12 +6,12 @@ that one bad value cannot fail the commit that it shares with other callers.
 
 import enum
 import hashlib
-import json
 import math
 import reprlib
 from typing import Any, Final, TypeAlias
 
 import attrs
+import msgspec
 
 from .errors import InvalidInput, TooLarge
 
@@ -20,6 +20,7 @@ Json: TypeAlias = Any
 MAX_INTEGER: Final = 2**53
 """The largest time or count that is stored. Sums of a few still fit a 64-bit column."""
 
+_LONGEST_SECONDS: Final = MAX_INTEGER // 2000
 _MAX_DEPTH: Final = 300  # Encoding and copying recurse, within Python's default limit.
 _MAX_MESSAGE_BYTES: Final = 128 * 2**20  # Escaped six-fold, it still fits SQLite's longest text.
 _MAX_INTEGER_BITS: Final = 14_000  # Python refuses to print or parse a longer integer.
@@ -58,7 +59,7 @@ def check_seconds(value: object, what: str, *, positive: bool = False) -> float:
 
 
 def to_ms(seconds: float) -> int:
-    return math.ceil(min(seconds * 1000, MAX_INTEGER // 2))
+    return math.ceil(seconds * 1000) if seconds < _LONGEST_SECONDS else _LONGEST_SECONDS * 1000
 
 
 @attrs.frozen(kw_only=True)
@@ -174,6 +175,8 @@ class Cleaner:
 
 def clean_json(value: object, what: str, limits: Limits) -> Json:
     """Return a copy of `value` as JSON would give it back, or raise `InvalidInput` naming `what`."""
+    if type(value) is str and value.isascii() and len(value) <= limits.message_bytes:
+        return value
     return Cleaner(what, limits).copy(value)
 
 
@@ -187,12 +190,13 @@ def clean_object(value: object, what: str, limits: Limits) -> dict[str, Json] | 
     return cleaned
 
 
-dumps: Final = json.JSONEncoder(
-    ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")
-).encode
-"""Encode a value that is already clean, as compact JSON."""
+_encode: Final = msgspec.json.Encoder().encode
+loads: Final = msgspec.json.Decoder().decode
 
-loads: Final = json.JSONDecoder().decode
+
+def dumps(value: Json) -> str:
+    """Encode a value that is already clean, as compact JSON."""
+    return _encode(value).decode()
 
 
 def encode_json(value: object, what: str, limits: Limits) -> str:
@@ -227,4 +231,4 @@ def _canonical(value: Json) -> Json:
 
 def digest(value: Json) -> str:
     """32 hex digits that two clean values share exactly when `json_deep_equal` holds."""
-    return hashlib.sha256(dumps(_canonical(value)).encode()).hexdigest()[:32]
+    return hashlib.sha256(_encode(_canonical(value))).hexdigest()[:32]

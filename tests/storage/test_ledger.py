@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from coordinator_storage import Durability, Route
-from coordinator_storage.journal import Transaction
+from coordinator_storage.journal import Batch, Transaction
 from coordinator_storage.submissions.ledger import SubmissionLedger, Verdict, may_join
 from coordinator_storage.submissions.records import Failure
 from coordinator_storage.submissions.sequence import Sequence
@@ -27,8 +27,10 @@ class Bench:
     def do(self, method, *arguments):
         transaction = Transaction(self.now)
         result = getattr(self.ledger, method)(transaction, *arguments)
-        self.written = [key[0] for table, key, _ in transaction.changes if table is SUBMISSIONS]
-        self.disk |= {key: row for table, key, row in transaction.changes if table is SUBMISSIONS}
+        batch = Batch()
+        batch.add(transaction)
+        self.written = [id for (id,) in batch.rows.get(SUBMISSIONS, {})]
+        self.disk |= batch.rows.get(SUBMISSIONS, {})
         stored = sorted((SubmissionRow(*row) for row in self.disk.values()), key=lambda row: row.sequence)
         reloaded = SubmissionLedger(SESSION, Sequence(), [row for row in stored if row.settled_at is None])
         assert list(map(attrs.asdict, reloaded.rows())) == list(map(attrs.asdict, self.ledger.rows()))

@@ -7,6 +7,8 @@ from .tables import Condition, Lookup, Read, Table, Values
 
 R = TypeVar("R")
 
+_ROW, _KEY, _RANGE = "row", "key", "range"
+
 
 class Transaction:
     """Row changes that become durable together, made at one time, `now`."""
@@ -15,19 +17,18 @@ class Transaction:
 
     def __init__(self, now: int) -> None:
         self.now = now
-        self.changes: list[tuple[Table[Any], Values | None, Any]] = []
+        self.changes: list[tuple[Table[Any], str, Any]] = []
         self.callbacks: list[Callable[[], object]] = []
 
     def put(self, table: Table[R], row: R) -> None:
-        """Insert or replace the row, as it is at this moment."""
-        values = table.pack(row)
-        self.changes.append((table, values[: table.key_size], values))
+        """Insert or replace the row, as it will be when the transaction is submitted."""
+        self.changes.append((table, _ROW, row))
 
     def delete(self, table: Table[Any], *key: object) -> None:
-        self.changes.append((table, key, None))
+        self.changes.append((table, _KEY, key))
 
     def delete_where(self, table: Table[Any], *where: Condition) -> None:
-        self.changes.append((table, None, where))
+        self.changes.append((table, _RANGE, where))
 
     def after(self, callback: Callable[[], object]) -> None:
         """Call back once this transaction is durable, or never. The callback must not raise."""
@@ -56,19 +57,26 @@ class Batch:
         return not (self.rows or self.range_deletes)
 
     def add(self, transaction: Transaction) -> None:
-        for table, key, values in transaction.changes:
+        last = None
+        for table, kind, change in transaction.changes:
+            if change is last and kind is _ROW:  # Fused transitions put one row several times over.
+                continue
+            last = change
             rows = self.rows.get(table)
             if rows is None:
                 rows = self.rows[table] = {}
-            if key is not None:
-                if table.has_fixed and values is not None and rows.get(key, ()) is None:
+            if kind is _ROW:
+                values = table.pack(change)
+                key = values[: table.key_size]
+                if table.has_fixed and rows.get(key, ()) is None:
                     # Merged into one upsert, it would keep the deleted row's fixed columns.
                     self.range_deletes.append((table, table.having_key(key)))
                 rows[key] = values
-                continue
-            self.range_deletes.append((table, values))
-            for struck in [k for k, row in rows.items() if row is not None and table.matches(row, values)]:
-                rows[struck] = None
+            elif kind is _KEY:
+                rows[change] = None
+            else:
+                self.range_deletes.append((table, change))
+                rows.update([(key, None) for key, row in rows.items() if row and table.matches(row, change)])
         self.callbacks += transaction.callbacks
 
     def overlay(self, read: Read, found: list[Values]) -> list[Values]:

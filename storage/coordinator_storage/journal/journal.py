@@ -45,7 +45,8 @@ class Journal:
     @trio.lowlevel.enable_ki_protection
     def submit(self, transaction: Transaction, *, urgent: bool = True) -> None:
         """Add a transaction to the next commit. One that is not urgent does not cause a commit."""
-        self.check()
+        if self.failure is not None:
+            self.check()
         if transaction.changes:
             self.open_batch.add(transaction)
             if urgent:

@@ -84,16 +84,15 @@ class SessionLedger:
     def enter_input(self, tx: Transaction, row: SubmissionRow) -> None:
         """Put the submission's input in the history, unless it is there."""
         if row.input_offset is None:
-            row.input_offset = self.append(tx, "input", row.submission_id, row.joined_into)
             tx.put(SUBMISSIONS, row)
+            row.input_offset = self.append(tx, "input", row.submission_id, row.joined_into)
 
     def enter_turn(self, tx: Transaction, row: SubmissionRow) -> None:
         """At a turn's first attempt, fix which entries all its attempts will see, and enter its input."""
         if row.history_until is None:
             row.history_after = max(self.row.expired_offset, self.row.summary_offset)
             row.history_until = self.last_offset
-            if row.input_offset is not None:  # It had joined another turn, which never read it.
-                tx.put(SUBMISSIONS, row)
+            tx.put(SUBMISSIONS, row)
         self.enter_input(tx, row)
 
     def count_delayed(self, tx: Transaction, change: int) -> None:

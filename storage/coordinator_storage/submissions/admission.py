@@ -14,7 +14,7 @@ S = TypeVar("S")
 S_co = TypeVar("S_co", covariant=True)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class DispatchAdmission(Generic[S]):
     """How an admission went. `kind` says which other field, if any, is set."""
 
@@ -23,7 +23,7 @@ class DispatchAdmission(Generic[S]):
     receipt: DispatchReceipt | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class InsertRow:
     submission_id: str
     store_session_id: str

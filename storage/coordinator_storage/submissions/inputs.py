@@ -37,7 +37,10 @@ def escape(part: str) -> str:
 
 
 def session_key(agent: str, id: str, name: str) -> str:
-    return f"agent:{escape(agent)}:{escape(id)}:{escape(name)}"
+    key = f"agent:{agent}:{id}:{name}"
+    if "%" in key or key.count(":") != 3:
+        return f"agent:{escape(agent)}:{escape(id)}:{escape(name)}"
+    return key
 
 
 def split_session_key(key: str) -> tuple[str, str, str]:

@@ -28,7 +28,7 @@ from .tables import PAYLOADS, SUBMISSIONS, Excuse, PayloadRow, Reservation, Subm
 from .transitions import BrokenInvariant, advance
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Verdict:
     """How a submission ends. `result` is JSON text."""
 
@@ -102,7 +102,7 @@ class SubmissionLedger:
 
     @property
     def head(self) -> SubmissionRow | None:
-        return self.host or next(iter(self.queue.values()), None)
+        return self.host or (next(iter(self.queue.values())) if self.queue else None)
 
     def rows(self) -> Iterator[SubmissionRow]:
         return chain([self.host] if self.host else [], self.list_attached(), self.queue.values())

@@ -1,4 +1,7 @@
-"""The records of the submission contract, and those that a coordinator hands to its callers."""
+"""The records of the submission contract, and those that a coordinator hands to its callers.
+
+The records that every message makes have no slots, as a frozen class is quicker to fill without them.
+"""
 
 from typing import Final, Literal, TypeAlias
 
@@ -20,12 +23,12 @@ OUTCOMES: Final = ("completed", "failed", "aborted")
 
 
 def _as_tuple(attachments: tuple[Json, ...] | list[Json]) -> tuple[Json, ...]:
-    if not isinstance(attachments, tuple | list):
+    if not isinstance(attachments, (tuple, list)):
         raise InvalidInput(f"attachments must be a list, not a {type(attachments).__name__}")
     return tuple(attachments)
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Message:
     """What is sent to a session. `submission_id` and `actor` are filled in for the handler."""
 
@@ -55,7 +58,7 @@ class Route:
         return hash(self.sink)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class Durability:
     """A budget: how many attempts in all, and the absolute deadline."""
 
@@ -63,7 +66,7 @@ class Durability:
     timeout_at: int
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class _Input:
     agent: str
     id: str
@@ -80,7 +83,7 @@ class _Input:
     reply_to: Route | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class SubmissionInput(_Input):
     """All that was admitted. It is stored once, and never changes."""
 
@@ -88,7 +91,7 @@ class SubmissionInput(_Input):
     submission_id: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class DispatchInput(_Input):
     dispatch_id: str
 
@@ -154,7 +157,7 @@ class Failure:
     message: str
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class Settlement:
     """The one outcome of a submission. `answered_by` names the turn that a joined message was part of."""
 
@@ -165,7 +168,7 @@ class Settlement:
     answered_by: str | None = None
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class Receipt:
     """Proof that a message is durable. `uid` names this incarnation of the instance."""
 
