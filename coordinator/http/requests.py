@@ -1,0 +1,118 @@
+"""Reading a request: its path, its query, its headers and its JSON, all strictly."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NoReturn
+from urllib.parse import parse_qsl, quote, unquote_to_bytes
+
+from starlette.requests import Request
+from starlette.types import Scope
+
+from .. import InvalidInput, TooLarge
+
+
+def _decode(text: bytes, what: str) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        raise InvalidInput(f"{what} is not valid UTF-8") from None
+
+
+def read_path(scope: Scope) -> list[str]:
+    """The segments below the mount point. Only the raw path tells a `%2F` in an id from a separator."""
+    path, root = scope["path"], scope.get("root_path", "")
+    slashes = (path.removeprefix(root) if path.startswith(f"{root}/") else path).count("/")
+    raw = (scope.get("raw_path") or quote(path).encode()).split(b"/")
+    segments: list[str] = []
+    while raw and slashes > 0:
+        segments.append(_decode(unquote_to_bytes(raw.pop()), "the path"))
+        slashes -= 1 + segments[-1].count("/")
+    return segments[::-1]
+
+
+def read_query(scope: Scope, allowed: Collection[str]) -> dict[str, str]:
+    try:
+        pairs = parse_qsl(scope["query_string"].decode(), keep_blank_values=True, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidInput("the query is not valid UTF-8") from None
+    return check_object(_without_repeats(pairs), "the query", optional=allowed)
+
+
+def read_header(request: Request, name: str) -> str | None:
+    values = request.headers.getlist(name)
+    if len(values) > 1:
+        raise InvalidInput(f"there are {len(values)} {name} headers; send one")
+    return _decode(values[0].encode("latin-1"), f"the {name} header") if values else None
+
+
+def parse_integer(text: str, what: str, most: int = 2**53) -> int:
+    if not re.fullmatch(r"[0-9]{1,16}", text) or int(text) > most:
+        raise InvalidInput(f"{what} must be an integer from 0 to {most}, not {text!r:.60}")
+    return int(text)
+
+
+def parse_seconds(text: str, what: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
+        raise InvalidInput(f"{what} must be a number of seconds, like 30 or 0.5, not {text!r:.60}")
+    return float(text)
+
+
+async def read_body(request: Request, max_bytes: int) -> bytearray:
+    """Refuse a body by its declared length, or else at the chunk that takes it past the limit."""
+    too_large = TooLarge(
+        f"the request's body is over {max_bytes} bytes; store the content elsewhere and send a reference"
+    )
+    declared = request.headers.get("Content-Length", "")
+    if declared.isdecimal() and float(declared) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        if len(body) + len(chunk) > max_bytes:
+            raise too_large
+        body += chunk
+    return body
+
+
+def parse_json(body: bytearray) -> Any:
+    try:
+        return json.loads(body, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+    except InvalidInput:
+        raise
+    except RecursionError:
+        raise InvalidInput("the request's body is nested too deep (Limits.depth)") from None
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"the request's body is not valid JSON: {error}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"the request's body is not valid UTF-8, at byte {error.start}") from None
+    except ValueError:
+        raise InvalidInput("the request's body has an integer too long to read; send a string") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise InvalidInput(f"the request's body has {name}, and JSON has no NaN or infinity; use null")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InvalidInput(f"{name!r:.60} is given more than once; give it once")
+    return fields
+
+
+def check_object(
+    value: object, what: str, *, required: Collection[str] = (), optional: Collection[str] = ()
+) -> dict[str, Any]:
+    """A misspelt name is refused, because ignoring it would change what the request means."""
+    known = ", ".join([*required, *optional]) or "nothing"
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{what} must be a JSON object; it takes {known}")
+    for name in value:
+        if name not in required and name not in optional:
+            raise InvalidInput(f"{what} has the unknown name {name!r:.60}; it takes {known}")
+    for name in required:
+        if name not in value:
+            raise InvalidInput(f"{what} lacks {name!r}")
+    return value

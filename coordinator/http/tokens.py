@@ -1,0 +1,50 @@
+"""The bearer token: what may serve as one, how it is checked, and its file."""
+
+import hmac
+import os
+import re
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from starlette.requests import Request
+
+from .. import InvalidInput
+from .responses import Unauthorized
+
+
+def check_token(token: object, what: str) -> str:
+    if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token):
+        raise InvalidInput(
+            f"{what} must be a non-empty string of printable ASCII without spaces; "
+            "secrets.token_urlsafe() makes one"
+        )
+    return token
+
+
+def authorize(request: Request, token: str) -> None:
+    scheme, _, offered = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise Unauthorized("send the token in the header 'Authorization: Bearer TOKEN'")
+    if not hmac.compare_digest(offered.strip(" ").encode("latin-1"), token.encode()):
+        raise Unauthorized("the bearer token is wrong")
+
+
+def load_token(path: Path) -> str:
+    """The token in a private file, which is made first if it is missing."""
+    if not path.exists():
+        _create(path)
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        if os.fstat(file.fileno()).st_mode & 0o077:
+            raise InvalidInput(f"other users have access to the token file; run: chmod 600 {path}")
+        return check_token(file.read().strip(), f"the token in {path}")
+
+
+def _create(path: Path) -> None:
+    """The file appears whole and with mode 0600, or not at all. Of two servers, the first wins."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=f".{path.name}.") as draft:
+        print(secrets.token_urlsafe(), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
