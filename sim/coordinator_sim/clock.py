@@ -33,13 +33,13 @@ class Clock(trio.abc.Clock):
     def start_clock(self) -> None:
         pass
 
-    def allow(self, readings: int = PATIENCE_READINGS) -> None:
+    def allow(self, readings: int | None = None) -> None:
         """Let the run go on for this much more work."""
-        self._readings_limit = self.readings + readings
+        self._readings_limit = self.readings + (readings or PATIENCE_READINGS)
 
     def current_time(self) -> float:
         self.readings += 1
-        if self.readings > self._readings_limit:
+        if self.readings > self._readings_limit and not trio.lowlevel.in_trio_task():
             raise Stalled("tasks keep running, but no message is accepted and no turn starts")
         return self.now
 

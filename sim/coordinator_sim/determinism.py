@@ -15,6 +15,8 @@ from trio._core import _run
 
 from .clock import Clock, Stalled
 
+_THROWS_TO_UNWIND = 100
+
 
 def stream(seed: int, concern: str) -> random.Random:
     """Each concern draws from a stream of its own, so that one more draw in it shifts no other."""
@@ -66,8 +68,10 @@ def _seeded(seed: int) -> Iterator[None]:
         vars(_run).update(usual_scheduling)
 
 
-def run_repeatably(main: Callable[[], Awaitable[None]], seed: int, clock: Clock) -> Stalled | None:
-    """Run `main` under trio, the same way each time. Returns why, if its tasks had to be abandoned."""
+def run_repeatably(
+    main: Callable[[], Awaitable[None]], seed: int, clock: Clock, on_stall: Callable[[Stalled], None]
+) -> None:
+    """Run `main` under trio, the same way each time. If it stalls, say so, and then abandon its tasks."""
     tasks: list[set[trio.lowlevel.Task]] = []
 
     async def keep_tasks_and_run() -> None:
@@ -80,11 +84,15 @@ def run_repeatably(main: Callable[[], Awaitable[None]], seed: int, clock: Clock)
         except trio.TrioInternalError as error:
             if not isinstance(error.__cause__, Stalled):
                 raise
-            # Left to the collector, they would unwind in the middle of some later run.
+            on_stall(error.__cause__)
             for task in list(tasks[0]):
-                for nursery in task.child_nurseries:
-                    nursery._children.clear()
-                with suppress(Exception, Stalled, BaseExceptionGroup):
-                    task.context.run(task.coro.close)
-            return error.__cause__
-    return None
+                _unwind(task)
+
+
+def _unwind(task: trio.lowlevel.Task) -> None:
+    """Left to the collector, an abandoned task would unwind in the middle of some later run."""
+    for nursery in task.child_nurseries:
+        nursery._children.clear()
+    with suppress(Exception, Stalled, BaseExceptionGroup):
+        for _ in range(_THROWS_TO_UNWIND):
+            task.context.run(task.coro.throw, Stalled())

@@ -42,6 +42,10 @@ class Fault:
     delay: float = 0.0
     seconds: float = 0.0
     seed: int = 0
+    outlasts_calm: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        _check_kind(self.kind)
 
     def __str__(self) -> str:
         length = f" ({self.seconds:.3f} s)" if self.seconds else ""
@@ -89,12 +93,17 @@ class Faults:
 
     @classmethod
     def only(cls, *kinds: str) -> Self:
-        if unknown := [kind for kind in kinds if kind not in KINDS]:
-            raise InvalidInput(f"{unknown[0]!r:.60} is not a kind of fault; use {', '.join(KINDS)}")
+        for kind in kinds:
+            _check_kind(kind)
         return cls(**{kind: int(kind in kinds) for kind in KINDS})
 
 
 KINDS = tuple(name for name in attrs.fields_dict(Faults) if name not in ("most", "span", "longest_jump"))
+
+
+def _check_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise InvalidInput(f"{kind!r:.60} is not a kind of fault; use {', '.join(KINDS)}")
 
 
 def draw_schedule(faults: Faults, seed: int, lease: float) -> tuple[Fault, ...]:

@@ -49,8 +49,10 @@ class Injector:
     def calm(self) -> None:
         """Let no more faults happen."""
         self.is_calm = True
-        for waiting in (self._due, self._traps, self._after_reopening, self.ready):
-            waiting.clear()
+        self._due = deque(fault for fault in self._due if fault.outlasts_calm)
+        self._traps = [trap for trap in self._traps if trap.fault.outlasts_calm]
+        self._after_reopening.clear()
+        self.ready.clear()
         self._machine.disk.is_full = False
 
     def tick(self) -> None:
@@ -82,9 +84,9 @@ class Injector:
         self._machine.clock.call_later(fault.delay, partial(self._strike, fault))
 
     def _strike(self, fault: Fault) -> None:
-        if self.is_calm:
-            return
         machine = self._machine
+        if machine.halted_at is not None or (self.is_calm and not fault.outlasts_calm):
+            return
         if fault.kind in CRASHES:
             self._crash(fault)
         elif fault.kind == "restart":

@@ -45,9 +45,10 @@ class Life:
 
     def end(self) -> None:
         self.is_alive = self.mount.is_attached = False
-        for scope in (self.scope, *self.calls):
-            scope.cancel()
-        self.ended.set()
+        if trio.lowlevel.in_trio_run():
+            for scope in (self.scope, *self.calls):
+                scope.cancel()
+            self.ended.set()
 
 
 current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
@@ -71,6 +72,8 @@ class Machine:
         self.crashes = 0
         self.lives: list[Life] = []
         self.violation: Violation | None = None
+        self.is_judging = True
+        self.halted_at: float | None = None
         self.scope = trio.CancelScope()
         self._folder = folder
         self._mounts: list[Mount] = []
@@ -86,8 +89,7 @@ class Machine:
 
     def unmount_all(self) -> None:
         for mount in self._mounts:
-            mount.is_attached = False
-            mount.unregister()
+            mount.dispose()
 
     def begin_life(self) -> Life:
         self.trace.life = len(self.lives) + 1
@@ -116,8 +118,17 @@ class Machine:
 
     def fail(self, check: str, message: str, cause: BaseException | None = None) -> None:
         """End the run. Nothing is raised, as the caller may be deep inside the code under test."""
-        if self.violation is None:
+        if self.violation is None and self.is_judging:
             self.violation = Violation(check, message, cause)
             self.trace.add(current_lane.get(), "VIOLATION", "", check)
-            self.trace.is_open = False
-            self.scope.cancel()
+            self.halt()
+
+    def halt(self) -> None:
+        """Nothing that happens while the tasks unwind is recorded or judged."""
+        self.is_judging = self.trace.is_open = False
+        if self.halted_at is None:
+            self.halted_at = self.clock.now
+            if trio.lowlevel.in_trio_run():
+                self.scope.cancel()
+            for life in self.lives[-1:]:
+                life.end()

@@ -42,20 +42,16 @@ class Process:
         self._serving: Life | None = None
         self._next_opening = trio.Event()
         self._store_jobs: list[tuple[StoreDriver, trio.Event]] = []
-        self._is_last_life = False
 
     async def run(self, nursery: trio.Nursery) -> None:
         downtimes = stream(self._machine.seed, "downtime")
-        while not self._is_last_life:
+        while True:
             life = self._machine.begin_life()
             driver, done = self._store_jobs.pop(0) if self._store_jobs else (None, trio.Event())
             nursery.start_soon(
                 self._live, life, partial(self._drive_store, driver) if driver else self._serve
             )
-            try:
-                await life.ended.wait()
-            finally:
-                self._machine.end_life(life)
+            await life.ended.wait()
             done.set()
             await trio.sleep(log_uniform(downtimes, 0.01, 3))
 
@@ -69,11 +65,12 @@ class Process:
         self._store_jobs.append((driver, trio.Event()))
         return self._store_jobs[-1][1]
 
-    async def shut_down(self) -> None:
-        life = await self.serving()
-        self._is_last_life = True
+    async def shut_down(self) -> bool:
+        """Stop the process, and say whether it got to the end of that without a crash."""
+        life, crashes = await self.serving(), self._machine.crashes
         life.stop_requested.set()
         await life.ended.wait()
+        return self._machine.crashes == crashes
 
     async def _live(self, life: Life, body: Callable[[Life, SimulatedEnvironment], Awaitable[None]]) -> None:
         current_life.set(life)

@@ -75,8 +75,11 @@ class Setup:
         return cls(scenario=scenario, options={k: v for k, v in keywords.items() if k not in own}, **own)
 
     def make_program(self) -> Program:
+        agents = tuple(self.agents())
+        if strays := [agent for agent in agents if not isinstance(agent, Agent)]:
+            raise InvalidInput(f"each of agents must be an Agent(name, handler), not {strays[0]!r:.60}")
         return Program(
-            agents=tuple(self.agents()),
+            agents=agents,
             sinks=tuple(self.sinks()),
             adapters=tuple(self.adapters()),
             daemon=self.daemon,

@@ -11,8 +11,10 @@ import apsw
 import trio
 
 from coordinator_storage import InvalidInput, Unavailable, open_store
+from coordinator_storage.values import check_seconds
 
 from .audit import Audit
+from .clock import Stalled
 from .determinism import run_repeatably, stream
 from .disk import Disk
 from .faults import Fault, draw_schedule
@@ -86,8 +88,6 @@ class _Run:
         self.process = Process(machine, self.injector, self.witness, setup)
         self.world = World(Client(machine, self.injector, self.process, self.witness))
         self.stage = "the first open"
-        self.seconds: float | None = None
-        """How long the run took, once it is over."""
 
     async def main(self) -> None:
         machine = self._machine
@@ -101,12 +101,12 @@ class _Run:
                     error = sole_cause(group)
                     machine.fail("scenario", f"{type(error).__name__}: {error}".removesuffix(": "), error)
                 finally:
-                    self.seconds = machine.clock.now
-                    machine.trace.is_open = False
+                    machine.halt()
                     machine.clock.allow(_UNWINDING_READINGS)
-                    self.injector.calm()
-                    machine.end_life(machine.lives[-1])
-                    machine.scope.cancel()
+
+    def give_up(self, stall: Stalled) -> None:
+        """A stall after the end is only a handler that will not unwind."""
+        self._machine.fail("liveness", f"{self.stage} did not finish: {stall}")
 
     async def _play_in_time(self) -> None:
         with trio.move_on_after(self._setup.time_limit) as limit:
@@ -119,7 +119,8 @@ class _Run:
             self.world.calm()
             await self._drain()
             self.stage = "the last stop"
-            await self.process.shut_down()
+            while not await self.process.shut_down():
+                await self._drain()
         if limit.cancelled_caught:
             limit_text = f"{self._setup.time_limit:g} simulated seconds"
             self._machine.fail("liveness", f"{self.stage} did not finish within {limit_text}")
@@ -138,6 +139,7 @@ class _Run:
     def audit(self) -> int:
         """Judge what survives one last power loss, and return how many submissions there were."""
         machine = self._machine
+        machine.is_judging, machine.disk.before_call = True, None
         machine.disk.lose_power(stream(machine.seed, "last power loss"))
         mount = machine.mount()
         has_retention = self._setup.options.get("retain") is not None
@@ -163,17 +165,15 @@ def run(setup: Setup, seed: int, schedule: Sequence[Fault] | None = None) -> Rep
     if isinstance(seed, bool) or not isinstance(seed, int):
         raise InvalidInput(f"a seed is an integer, not {seed!r:.60}")
     if schedule is None:
-        schedule = draw_schedule(setup.faults, seed, setup.options.get("lease", _DEFAULT_LEASE_SECONDS))
+        lease = check_seconds(setup.options.get("lease", _DEFAULT_LEASE_SECONDS), "lease")
+        schedule = draw_schedule(setup.faults, seed, lease)
     disk = Disk(b"" if stream(seed, "first file").random() < 0.1 else _empty_database())
     with tempfile.TemporaryDirectory(prefix="coordinator-sim-") as folder:
         machine = Machine(seed, disk, Path(folder).resolve())
         one = _Run(setup, machine, schedule)
         try:
             with _LogReader(machine, one.witness).installed():
-                stall = run_repeatably(one.main, seed, machine.clock)
-            if stall is not None and one.seconds is None:
-                machine.scope = trio.CancelScope()
-                machine.fail("liveness", f"{one.stage} did not finish: {stall}")
+                run_repeatably(one.main, seed, machine.clock, one.give_up)
             disk_calls = disk.calls
             stored = one.audit() if machine.violation is None else 0
         finally:
@@ -185,7 +185,7 @@ def run(setup: Setup, seed: int, schedule: Sequence[Fault] | None = None) -> Rep
         digest=machine.trace.digest(),
         crashes=machine.crashes,
         submissions=max(stored, len(one.witness.admissions.keys() | one.witness.attempts.keys())),
-        seconds=machine.clock.now if one.seconds is None else one.seconds,
+        seconds=machine.halted_at or 0.0,
         ticks=one.injector.ticks,
         disk_calls=disk_calls,
         work=machine.clock.readings,

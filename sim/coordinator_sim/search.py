@@ -79,8 +79,10 @@ def crash_at(point: str) -> Fault:
     if kind not in ("tick", *CRASHES) or not digits.isdecimal():
         raise InvalidInput(f"{point!r:.60} is not a crash point, such as tick:7, kill:30 or power_loss:30")
     if kind == "tick":
-        return Fault(kind="kill", tick=int(digits))
-    return Fault(kind=kind, tick=0, moment="disk call", count=int(digits), seed=int(digits))
+        return Fault(kind="kill", tick=int(digits), outlasts_calm=True)
+    return Fault(
+        kind=kind, tick=0, moment="disk call", count=int(digits), seed=int(digits), outlasts_calm=True
+    )
 
 
 def _shorter(schedule: Sequence[Fault]) -> Iterator[Sequence[Fault]]:

@@ -1,5 +1,6 @@
 """One process's view of the simulated disk, as a SQLite VFS."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,15 @@ class Mount(apsw.VFS):
             if self.is_attached:
                 return succeeds
         raise apsw.IOError("the process is dead")
+
+    def dispose(self) -> None:
+        """Leave the process. A run that was abandoned has left its connections open."""
+        self.is_attached = False
+        for connection in apsw.connections():
+            if connection.open_vfs == self.name:
+                with suppress(apsw.Error):
+                    connection.close(True)
+        self.unregister()
 
     def _simulated(self, path: str | None) -> FileName | None:
         return path.removeprefix(self._prefix) if path and path.startswith(self._prefix) else None

@@ -1,0 +1,37 @@
+"""The product passes a fixed set of seeds, and those seeds do reach what they are meant to."""
+
+import pytest
+
+from coordinator_sim import Summary
+from coordinator_sim.faults import KINDS
+from coordinator_sim.search import crash_at
+from coordinator_sim.workload import built_in
+from coordinator_sim.workload.registry import FEATURES
+
+SEEDS_IN_A_TEST = 50
+
+
+@pytest.mark.parametrize("first", range(0, 200, SEEDS_IN_A_TEST))
+def test_the_built_in_workload_passes_under_every_fault(first):
+    summary = built_in().sweep(range(first, first + SEEDS_IN_A_TEST))
+    assert summary.submissions > 30 * summary.runs
+    assert summary.crashes > 2 * summary.runs
+    assert set(KINDS) <= set(summary.faults)
+
+
+@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+def test_a_feature_reaches_each_of_its_branches(feature):
+    subject, summary = built_in([feature.__name__]), Summary()
+    for seed in range(1000, 1600):
+        summary.add(subject.check(seed))
+        missing = set(feature.branches) - set(summary.branches)
+        if not missing:
+            break
+    assert not missing
+
+
+def test_the_built_in_workload_survives_a_sample_of_all_crash_points():
+    subject = built_in(scale=0.15)
+    points = subject.crash_points(0)
+    for point in points[:: len(points) // 30 | 1]:
+        assert subject.check(0, [crash_at(point)]).crashes >= 1
