@@ -1,6 +1,6 @@
 """Transactions, and the batches that they are merged into."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from .tables import Condition, Lookup, Read, Table, Values
@@ -76,7 +76,7 @@ class Batch:
                 rows[change] = None
             else:
                 self.range_deletes.append((table, change))
-                rows.update([(key, None) for key, row in rows.items() if row and table.matches(row, change)])
+                rows.update(dict.fromkeys(_struck(table, rows, change)))
         self.callbacks += transaction.callbacks
 
     def overlay(self, read: Read, found: list[Values]) -> list[Values]:
@@ -96,3 +96,10 @@ class Batch:
         found = [row for row in found if row[: table.key_size] not in changed]
         found += [row for row in changed.values() if row is not None and table.matches(row, read.where)]
         return sorted(found, key=lambda row: table.pick(row, read.order), reverse=read.descending)
+
+
+def _struck(table: Table[Any], rows: dict[Values, Values | None], where: Sequence[Condition]) -> list[Values]:
+    keys: Iterable[Values] = rows
+    if where and where[0][:2] == (table.key[0], "="):  # Retention does this for many sessions in one batch.
+        keys = [key for key in rows if key[0] == where[0][2]]
+    return [key for key in keys if (row := rows[key]) is not None and table.matches(row, where)]
