@@ -65,6 +65,8 @@ class Feed:
     def _append(self, item: Span | Delta | Reset, size: int = 0) -> None:
         self._items.append((item, size))
         self._size += size
+        if not isinstance(item, Span):  # Later entries must come after it, in a span of their own.
+            self._last_spans.pop(item.session_key, None)
         self._readers.unpark_all()
 
     def add_span(self, session_key: str, after: int, until: int) -> None:

@@ -1,6 +1,7 @@
 """`turn.take`: absorbing the messages that arrived while the turn ran."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from itertools import chain
 
 import attrs
@@ -94,7 +95,7 @@ async def _choose(
             break
         message = delivered(input)
         try:
-            if where is not None and not where(message):
+            if where is not None and not where(deepcopy(message)):
                 break
         except Exception as error:
             batch.error = error
