@@ -53,7 +53,7 @@ _seconds = partial(_option, type=click.FloatRange(min=0), metavar="SECONDS")
 @_seconds("--retain", help="Delete settled work that is older than this.")
 @_option("--max-running", type=click.IntRange(min=1), default=256, help="The most turns that run at once.")
 @_option("--message-bytes", type=int, default=Limits().message_bytes, help="The size of the largest message.")
-@_option("--backlog", type=int, default=Limits().backlog, help="The most unsettled messages in one session.")
+@_option("--backlog", type=int, default=Limits().backlog, help="The most messages that wait in one session.")
 def serve(
     agents: str,
     database: str,
@@ -80,8 +80,7 @@ def serve(
     if not database:
         raise click.BadParameter("it is empty; name a file or a postgresql:// URL", param_hint="--db")
     options |= {"agents": _load(agents, Agent), "sinks": [] if sinks is None else _load(sinks, Sink)}
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("coordinator").setLevel(logging.INFO)
+    _show_logs()
     entry = importlib.import_module("coordinator" if handlers == "trio" else "coordinator.aio")
     try:
         limits = Limits(message_bytes=message_bytes, backlog=backlog)
@@ -90,6 +89,11 @@ def serve(
         Daemon(open_hub=open_hub, loop=handlers, host=host, port=port, token=token).run()
     except CoordinatorError as error:
         raise click.ClickException(str(error)) from None
+
+
+def _show_logs() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("coordinator").setLevel(logging.INFO)
 
 
 def _load(target: str, kind: type) -> list[Any]:

@@ -88,11 +88,16 @@ class _AsyncioServer(_Server):
         self.context = hypercorn.asyncio.worker_context.WorkerContext(None)
 
     async def run(self, listener: socket.socket) -> None:
-        server = await asyncio.start_server(self._serve, sock=listener, backlog=socket.SOMAXCONN)
-        try:
-            await anyio.sleep_forever()
-        finally:
-            server.close()
+        async with anyio.create_task_group() as tasks:
+
+            def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+                tasks.start_soon(self._serve, reader, writer)
+
+            server = await asyncio.start_server(accept, sock=listener, backlog=socket.SOMAXCONN)
+            try:
+                await anyio.sleep_forever()
+            finally:
+                server.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with self.serving(writer.get_extra_info("socket")):

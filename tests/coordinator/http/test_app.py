@@ -1,0 +1,135 @@
+"""`create_app` inside other programs."""
+
+import json
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+import trio
+from fastapi import FastAPI
+from starlette.applications import Starlette
+from starlette.testclient import TestClient
+
+import coordinator.aio
+import coordinator.http
+from coordinator import InvalidInput, open_coordinator
+from coordinator.http import create_app
+
+from .bot import agents
+from .servers import AUTHORIZATION, TOKEN
+
+
+def client_of(app):
+    return httpx.AsyncClient(
+        transport=httpx.ASGITransport(app), base_url="http://test", headers=AUTHORIZATION
+    )
+
+
+def test_it_exports_only_create_app():
+    assert coordinator.http.__all__ == ["create_app"]
+
+
+@pytest.mark.parametrize("framework", [Starlette, FastAPI])
+def test_it_mounts_under_a_prefix(framework, loop):
+    opener = open_coordinator if loop == "trio" else coordinator.aio.open_coordinator
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with opener(":memory:", agents=agents) as hub:
+            app.mount("/my api/v1", create_app(hub, token=TOKEN))
+            yield
+
+    with TestClient(framework(lifespan=lifespan), backend=loop) as client:
+        assert client.get("/my api/v1/health").json() == {"status": "ok"}
+        assert client.get("/my api/v1/metrics").json()["error"]["code"] == "unauthorized"
+        client.headers.update(AUTHORIZATION)
+        for session, id in [("a%2Fb%20%C3%A9/messages", "a/b é"), ("-/messages?id=a%0Ab", "a\nb")]:
+            sent = client.post(f"/my api/v1/sessions/describe/{session}", json={"message": "x"})
+            assert sent.headers["Location"].startswith("/my%20api/v1/submissions/")
+            assert client.get(f"{sent.headers['Location']}/settlement").json()["result"]["session"][0] == id
+
+
+@pytest.mark.parametrize("token", [None, "", " ", "a b", "a\n", "é", b"bytes"])
+async def test_no_token_leaves_it_open(token):
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        with pytest.raises(InvalidInput, match="non-empty string"):
+            create_app(hub, token=token)
+
+
+async def test_an_endless_body_is_read_only_up_to_the_limit():
+    chunks = 0
+
+    async def endless():
+        nonlocal chunks
+        while True:
+            chunks += 1
+            yield b" " * 100
+
+    async with (
+        open_coordinator(":memory:", agents=agents) as hub,
+        client_of(create_app(hub, token=TOKEN, max_body_bytes=1000)) as client,
+    ):
+        assert (await client.post("/sessions/echo/a/messages", content=endless())).status_code == 413
+    assert 11 <= chunks <= 13
+
+
+async def test_a_stopped_coordinator_is_unavailable_on_every_kind_of_route():
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        app = create_app(hub, token=TOKEN)
+    async with client_of(app) as client:
+        responses = [
+            await client.get(path) for path in ("/health", "/sessions/echo/a/events", "/submissions/x")
+        ]
+        responses.append(await client.post("/sessions/echo/a/prompt", json={"message": "x"}))
+    assert {(response.status_code, response.headers["Retry-After"]) for response in responses} == {(503, "1")}
+
+
+async def test_an_unexpected_error_is_logged_and_not_shown(monkeypatch, caplog):
+    async with (
+        open_coordinator(":memory:", agents=agents) as hub,
+        client_of(create_app(hub, token=TOKEN)) as client,
+    ):
+        monkeypatch.setattr(hub, "statistics", lambda: {}["secret"])
+        response = await client.get("/metrics")
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "internal")
+    assert "secret" in caplog.text
+    assert "secret" not in response.text
+
+
+def scope_of(method, path):
+    headers = [(b"authorization", f"Bearer {TOKEN}".encode())]
+    return {"type": "http", "method": method, "path": path, "query_string": b"", "headers": headers}
+
+
+@pytest.mark.parametrize(("method", "route"), [("POST", "prompt"), ("GET", "events")])
+async def test_a_request_ends_when_its_client_leaves(method, route, autojump_clock):
+    messages = [{"type": "http.request", "body": json.dumps({"message": "?"}).encode()}]
+
+    async def receive():
+        await trio.sleep(1)
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    async def send(message):
+        assert route == "events"
+
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        with trio.fail_after(5):
+            await create_app(hub, token=TOKEN)(scope_of(method, f"/sessions/ask/a/{route}"), receive, send)
+        assert len(await hub.questions()) == (route == "prompt")
+
+
+async def test_a_stream_whose_client_stops_reading_is_dropped(autojump_clock):
+    messages = [{"type": "http.request"}]
+
+    async def receive():
+        return messages.pop() if messages else await trio.sleep_forever()
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            await trio.sleep_forever()
+
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        await hub.session("echo", "a").prompt("x")
+        with trio.fail_after(100):
+            await create_app(hub, token=TOKEN)(scope_of("GET", "/sessions/echo/a/events"), receive, send)
+        assert trio.current_time() >= 60
