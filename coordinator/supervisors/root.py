@@ -114,7 +114,7 @@ class Root:
     async def _live(self) -> BaseException:
         """Run one life, and return what ended it."""
         journal = Journal(self._backend, self.environment)
-        runtime = None
+        runtime = cause = None
         try:
             await self._backend.connect()
             await self._announce_survivors(journal)
@@ -125,12 +125,12 @@ class Root:
                 await journal.run()
                 self._abandon(runtime)
                 nursery.cancel_scope.cancel()
-        except Exception as error:
-            if journal.failure is None or not isinstance(journal.failure, Unavailable):
-                return self._cause(error)
+        except* Exception as errors:  # They may share a group with a cancellation.
+            if not isinstance(journal.failure, Unavailable):
+                cause = self._cause(errors)
         finally:
             await self._bury(journal, runtime)
-        return journal.failure or _closed()
+        return cause or journal.failure or _closed()
 
     @staticmethod
     def _cause(error: BaseException) -> BaseException:
