@@ -1,11 +1,34 @@
 """The `coordinator` command."""
 
+import re
+from typing import Any
+
 import click
 
+from .bench import bench
 from .copy import copy
+from .demo.command import demo
+from .inspecting import COMMANDS
+from .serve import serve
+
+_SERVER_URL = re.compile(r"(postgres(?:ql)?(?:\+\w+)?:/+)[^\s/].*?(?=[)'\"]*\.?(?:\s|$))", re.IGNORECASE)
 
 
-@click.group(commands=[copy])
+class _Group(click.Group):
+    """Errors quote a misplaced argument, and a database's URL may hold a password."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.ClickException as error:
+            vars(error)["message"] = _SERVER_URL.sub(r"\1...", error.message)
+            raise
+
+
+@click.group(cls=_Group, commands=[*COMMANDS, bench, copy, demo, serve])
 @click.version_option(package_name="session-coordinator")
 def main() -> None:
-    """Durable, ordered message handling for AI-agent daemons."""
+    """Durable, ordered message handling for AI-agent daemons.
+
+    DATABASE is a SQLite file or a postgresql:// URL.
+    """

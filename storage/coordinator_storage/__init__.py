@@ -44,6 +44,7 @@ from .errors import (
     NotFound,
     Unavailable,
 )
+from .inspection import Inspector
 from .store import Store, open_store
 from .submission_store import SubmissionStore
 from .submissions.admission import (
@@ -122,6 +123,7 @@ __all__ = [
     "IdleSubscriptionRecord",
     "IncompatibleDatabase",
     "InsertRow",
+    "Inspector",
     "InvalidInput",
     "Lease",
     "Limits",

@@ -10,6 +10,7 @@ from .completions.store import CompletionStore
 from .directory.store import DirectoryStore
 from .environment import Environment
 from .errors import Closed
+from .inspection import Inspector
 from .journal import Backend, Database, Journal, open_backend
 from .schema import SCHEMA
 from .submission_store import SubmissionStore
@@ -65,13 +66,14 @@ class _Connection:
 
 
 class Store:
-    """The contracts, on one database."""
+    """The contracts, and a read-only inspector, on one database."""
 
     def __init__(self, connection: _Connection, limits: Limits) -> None:
         self._source = connection.journal
         self.submissions = SubmissionStore(self._source, limits)
         self.completions = CompletionStore(self._source, limits)
         self.directory = DirectoryStore(self._source, limits)
+        self.inspector = Inspector(self._source)
 
     async def backup(self, path: Database) -> None:
         """Write a consistent copy to a new SQLite file."""

@@ -1,0 +1,177 @@
+"""The operator's commands. Each opens the database as a reader, so it is safe beside a live owner."""
+
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+import trio
+from rich.console import Console
+
+from coordinator_storage import CoordinatorError, Store, open_store
+
+from . import views
+from .terminal import Columns, Report, inert, print_line, print_rows
+
+_ROWS_IN_A_TABLE = 1000
+
+_limit = click.option(
+    "--limit", type=click.IntRange(min=1), default=100, show_default=True, help="The most rows to print."
+)
+_all = click.option("--all", "is_unlimited", is_flag=True, help="Print every row, whatever --limit says.")
+
+
+def _reading(command: Callable[..., Awaitable[int | None]]) -> click.Command:
+    """Make a command of `async def command(store, as_json, ...)`, which may return an exit status."""
+
+    async def run(database: str, namespace: str | None, options: dict[str, Any]) -> int | None:
+        async with open_store(database, read_only=True, namespace=namespace) as store:
+            return await command(store, **options)
+
+    @click.command()
+    @click.argument("database")
+    @click.option("--namespace", metavar="NAME", help="The namespace, if DATABASE is a postgresql:// URL.")
+    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @wraps(command)
+    def invoke(database: str, namespace: str | None, **options: Any) -> None:
+        if database == ":memory:":
+            raise click.ClickException('":memory:" is private to its process; name a file or a URL')
+        try:
+            exit_status = trio.run(run, database, namespace, options)
+        except CoordinatorError as error:
+            raise click.ClickException(inert(error)) from None
+        except (ValueError, KeyError, TypeError) as error:
+            advice = "`coordinator check` tells whether the database is damaged"
+            raise click.ClickException(
+                inert(f"a stored row cannot be read ({error!r:.200}); {advice}")
+            ) from error
+        click.get_current_context().exit(exit_status or 0)
+
+    return invoke
+
+
+def _print(report: Report, as_json: bool, view: Callable[[Report], None]) -> None:
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        view(report)
+
+
+async def _print_all(
+    reports: AsyncGenerator[Report, None], as_json: bool, columns: Columns, limit: int | None
+) -> None:
+    """Print as the rows come: one JSON array with a row to a line, or tables of a bounded length."""
+    count, has_more, table = 0, False, list[list[object]]()
+    async with aclosing(reports):
+        async for report in reports:
+            if has_more := count == limit:
+                break
+            if as_json:
+                click.echo(f"{',' if count else '['}\n{json.dumps(report)}", nl=False)
+            else:
+                table.append([cell(report) for cell in columns.values()])
+            count += 1
+            if len(table) == _ROWS_IN_A_TABLE:
+                print_rows(list(columns), table)
+                table.clear()
+    if as_json:
+        click.echo("\n]" if count else "[]")
+    elif count:
+        print_rows(list(columns), table)
+    else:
+        click.echo("None.")
+    if has_more:
+        click.echo(f"There are more than these {count:,}; use --limit or --all.", err=True)
+
+
+@_reading
+async def status(store: Store, as_json: bool) -> None:
+    """Show whether an owner is alive, and all unfinished work."""
+    _print(await store.inspector.status(), as_json, views.print_status)
+
+
+@_reading
+@click.option("--agent", metavar="NAME", help="Only this agent's sessions.")
+@click.option("--busy", is_flag=True, help="Only sessions with unsettled work.")
+@_limit
+@_all
+async def sessions(
+    store: Store, as_json: bool, agent: str | None, busy: bool, limit: int, is_unlimited: bool
+) -> None:
+    """List the sessions, and what each is doing."""
+    reports = store.inspector.sessions(agent=agent, busy=busy)
+    await _print_all(reports, as_json, views.SESSIONS, None if is_unlimited else limit)
+
+
+@_reading
+@click.argument("id")
+async def show(store: Store, as_json: bool, id: str) -> None:
+    """Explain a session, a submission or an outbox item.
+
+    ID is a session's key, like agent:chat:alice:default, or the id of a submission, a question or
+    an item of the outbox.
+    """
+    _print(await store.inspector.describe(id), as_json, views.print_description)
+
+
+@_reading
+@click.argument("session")
+@click.option("--after", type=click.IntRange(min=0), metavar="OFFSET", help="Start after this entry.")
+@click.option("--kind", "kinds", multiple=True, type=click.Choice(["input", "note", "summary", "settlement"]))
+@_limit
+@_all
+async def history(
+    store: Store,
+    as_json: bool,
+    session: str,
+    after: int | None,
+    kinds: tuple[str, ...],
+    limit: int,
+    is_unlimited: bool,
+) -> None:
+    """Print a session's newest entries, oldest first.
+
+    SESSION is its key, like agent:chat:alice:default.
+    """
+    entries = store.inspector.history(
+        session, after=after, kinds=kinds or None, limit=None if is_unlimited else limit
+    )
+    await _print_all(entries, as_json, views.ENTRIES, None)
+
+
+@_reading
+@click.option("--dead", is_flag=True, help="Only the items that were given up.")
+@_limit
+@_all
+async def outbox(store: Store, as_json: bool, dead: bool, limit: int, is_unlimited: bool) -> None:
+    """List the replies that have not been delivered, and why."""
+    await _print_all(store.inspector.outbox(dead=dead), as_json, views.ITEMS, None if is_unlimited else limit)
+
+
+@_reading
+@click.option("--full", is_flag=True, help="Make SQLite's own check however large the file: one long read.")
+async def check(store: Store, as_json: bool, full: bool) -> int:
+    """Check integrity and invariants. Exits with 1 on a finding."""
+    with Console(stderr=True).status("Checking") as spinner:
+
+        def show_progress(rows: int) -> None:
+            spinner.update(f"Checked {rows:,} rows")
+
+        report = await store.inspector.check(full=full, on_progress=show_progress)
+    _print(report, as_json, views.print_check)
+    return 0 if report["ok"] else 1
+
+
+@_reading
+@click.argument("target")
+async def backup(store: Store, as_json: bool, target: str) -> None:
+    """Write a consistent copy to the new SQLite file TARGET."""
+    await store.backup(target)
+    report = {"path": target, "bytes": Path(target).stat().st_size}
+    _print(report, as_json, lambda _: print_line(f"Wrote {report['bytes']:,} bytes to {target}."))
+
+
+COMMANDS = (status, sessions, show, history, outbox, check, backup)

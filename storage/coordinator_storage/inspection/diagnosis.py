@@ -1,0 +1,163 @@
+"""Why a session is silent, as far as its rows can tell. Nothing here does I/O.
+
+An owner stores neither its agents nor its sinks, and a reader must not try its lock, since an owner
+that started in that instant would be refused. So the one sign of life is a lease being renewed, and
+where the rows allow several causes, the reason names them all.
+"""
+
+from typing import Literal, TypeAlias
+
+import attrs
+
+from ..outbox.debts import DebtRow
+from ..submissions.inputs import split_session_key
+from ..submissions.recovery import interruptions, is_asleep, is_suspect
+from ..submissions.tables import MarkerRow, SubmissionRow
+from ..turns.calls import CallRow
+from .paging import Report
+
+TurnState: TypeAlias = Literal["queued", "running", "waiting", "stopped", "interrupted"]
+
+_OVERDUE_MS = 5_000
+_STALLED_DELIVERY_MS = 65_000  # A sink is given a minute.
+
+
+def span(milliseconds: int) -> str:
+    seconds = abs(milliseconds) // 1000
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size} {unit}"
+    return f"{seconds} s"
+
+
+def reason(code: str, text: str) -> Report:
+    return {"code": code, "text": text}
+
+
+def due(due_at: int, now: int) -> str:
+    if now - due_at > _OVERDUE_MS:
+        return f"{span(now - due_at)} ago, which a running owner would have acted on"
+    return f"in {span(max(0, due_at - now))}"
+
+
+def turn_state(head: SubmissionRow, now: int) -> TurnState:
+    if is_asleep(head):
+        return "waiting"
+    if head.status == "queued" or head.excuse in ("woken", "parked"):
+        return "queued"
+    if head.excuse == "stopped":
+        return "stopped"
+    return "running" if head.recovery_requested_at is None and head.lease_expires_at > now else "interrupted"
+
+
+@attrs.define
+class Owner:
+    """What the heads of all sessions show of whoever owns the database."""
+
+    last_settled_at: int | None
+    lease_expires_at: int | None = None
+    running_agents: set[str] = attrs.field(factory=set)
+    has_left_turns: bool = False
+
+    def observe(self, head: SubmissionRow, now: int) -> None:
+        state = turn_state(head, now)
+        if state == "running":
+            self.running_agents.add(split_session_key(head.session_key)[0])
+        if state in ("running", "interrupted"):
+            self.lease_expires_at = max(self.lease_expires_at or 0, head.lease_expires_at)
+        if state in ("stopped", "interrupted") and (self.last_settled_at or 0) <= _left_at(head):
+            self.has_left_turns = True
+
+    def report(self) -> Report:
+        if self.running_agents:
+            state, text = "alive", "it holds a current lease, as a killed owner also does until that lapses"
+        elif self.has_left_turns:
+            state, text = "absent", "turns were left unfinished, and nobody has resumed them"
+        else:
+            state, text = "unknown", "no turn is running, and an idle owner leaves no sign"
+        return {
+            "state": state,
+            "text": text,
+            "lease_expires_at": self.lease_expires_at,
+            "last_settled_at": self.last_settled_at,
+        }
+
+
+def _left_at(head: SubmissionRow) -> int:
+    """The last time at which the row is known to have been attended to."""
+    return max(head.accepted_at, head.started_at or 0, head.lease_expires_at)
+
+
+def explain_head(
+    head: SubmissionRow, waits: list[CallRow], marker: MarkerRow | None, owner: Owner, now: int
+) -> list[Report]:
+    """The reasons why a session's oldest unsettled submission has not settled, the chief one first."""
+    state = turn_state(head, now)
+    reasons = [_explain_wait(wait, now) for wait in waits]
+    if state == "running":
+        ran, left = span(now - (head.started_at or now)), span(max(0, head.timeout_at - now))
+        text = f"attempt {head.attempt_count} has run for {ran}, and times out in {left}"
+        reasons.insert(0, reason("running", text))
+    elif state == "stopped":
+        reasons.insert(0, reason("stopped", "its owner stopped in mid-turn; the next one resumes it"))
+    elif state == "interrupted":
+        reasons.insert(0, _explain_interruption(head, marker, now))
+        if is_suspect(head):
+            text = f"it was interrupted {interruptions(head)} times, so it may be what kills the process"
+            reasons.append(reason("suspect", text))
+    if state not in ("running", "waiting") or not reasons:
+        reasons.append(_explain_neglect(head, owner))
+    if head.abort_requested_at is not None:
+        reasons.append(
+            reason("aborting", f"an abort was requested {span(now - head.abort_requested_at)} ago")
+        )
+    return reasons
+
+
+def _explain_wait(wait: CallRow, now: int) -> Report:
+    waited = span(now - (wait.waiting_since or now))
+    if wait.kind == "sleep":
+        return reason("sleep", f"it sleeps in {wait.name!r}, due to end {due(wait.due_at or now, now)}")
+    if wait.kind == "call":
+        return reason("subagents", f"it has waited {waited} for the subagents of {wait.name!r}")
+    expiry = "" if wait.due_at is None else f", due to expire {due(wait.due_at, now)}"
+    return reason("question", f"it has waited {waited} for an answer to {wait.name!r}{expiry}")
+
+
+def _explain_interruption(head: SubmissionRow, marker: MarkerRow | None, now: int) -> Report:
+    began = "left no marker" if marker is None else f"left its marker {span(now - marker.created_at)} ago"
+    if head.recovery_requested_at is not None:
+        return reason("interrupted", f"attempt {head.attempt_count} {began}, and was given up for recovery")
+    lapse = f"its lease lapsed {span(now - head.lease_expires_at)} ago: its owner is dead or frozen"
+    return reason("interrupted", f"attempt {head.attempt_count} {began}, and {lapse}")
+
+
+def _explain_neglect(head: SubmissionRow, owner: Owner) -> Report:
+    """Why nobody has taken up a row that could run."""
+    agent = split_session_key(head.session_key)[0]
+    if head.canonical_ready_at is None:
+        return reason("not_ready", "the program that admitted it has not marked it ready")
+    if agent in owner.running_agents:
+        return reason("no_slot", f"other turns of agent {agent!r} are running, so it waits for a run slot")
+    if owner.running_agents:
+        text = f"the owner runs other agents: {agent!r} is not registered, or every run slot is taken"
+        return reason("no_agent", text)
+    if (owner.last_settled_at or 0) > _left_at(head):
+        text = f"other work has settled since: agent {agent!r} is not registered, or the owner has stopped"
+        return reason("no_agent", text)
+    return reason("no_owner", f"no owner is running, or it has no agent {agent!r}")
+
+
+def explain_debt(debt: DebtRow, behind: str | None, now: int) -> tuple[str, str]:
+    """The state of an item in the outbox, and its cause. `behind` is the item that blocks its lane."""
+    if debt.dead_at is not None:
+        return "dead", f"it was given up {span(now - debt.dead_at)} ago: {debt.last_error}"
+    if behind is not None:
+        return "blocked", f"it waits behind item {behind}"
+    if debt.due_at > now:
+        return "retrying", f"try {debt.attempt + 1} is {due(debt.due_at, now)}: {debt.last_error}"
+    waited = now - max(debt.created_at, debt.due_at, debt.claimed_at or 0)
+    if waited < _STALLED_DELIVERY_MS:
+        return "due", f"it has been due for {span(waited)}"
+    cause = "" if debt.sink is None else f", or sink {debt.sink!r} is not registered, paused or saturated"
+    return "stalled", f"it has been due for {span(waited)}: no owner is running{cause}"

@@ -1,0 +1,62 @@
+"""Walking any number of rows in little memory, with no read left open between pages."""
+
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
+
+import attrs
+import trio
+
+from ..errors import Unavailable
+from ..journal import Condition, Journal, Query
+from ..values import Json
+
+Report: TypeAlias = dict[str, Json]
+
+LARGE_ROWS_IN_A_PAGE = 8
+"""For rows that may each hold a value as big as a message."""
+
+
+async def pages(journal: Journal, query: Query[Any], size: int | None = None) -> AsyncIterator[list[Any]]:
+    """Each page is a snapshot of its own. The query's order must be unique among its rows.
+
+    The walk ends at the row that was last when it began, or a busy owner could keep it going for ever.
+    """
+    size = size or journal.environment.tuning.page_rows
+    page, last = await journal.read(
+        attrs.evolve(query, limit=size),
+        attrs.evolve(query, limit=1, descending=not query.descending, columns=query.order),
+    )
+    while page:
+        yield page
+        position = _position(query, page[-1])
+        if len(page) < size or position == last[0]:
+            return
+        await trio.lowlevel.checkpoint()
+        after, before = (last[0], position) if query.descending else (position, last[0])
+        rest: list[Condition] = [
+            (query.order, ">=" if query.descending else ">", after),
+            (query.order, "<" if query.descending else "<=", before),
+        ]
+        page = await journal.select(attrs.evolve(query, where=[*query.where, *rest], limit=size))
+        if page and (_position(query, page[-1]) > position) == query.descending:
+            raise Unavailable(f"the table {query.table.name} is damaged: its rows are out of order")
+
+
+async def rows(journal: Journal, query: Query[Any], size: int | None = None) -> AsyncIterator[Any]:
+    async for page in pages(journal, query, size):
+        for row in page:
+            yield row
+
+
+async def count_rows(journal: Journal, query: Query[Any]) -> int:
+    return sum([len(page) async for page in pages(journal, attrs.evolve(query, columns=query.order))])
+
+
+def _position(query: Query[Any], row: Any) -> tuple[Any, ...]:
+    if query.columns:
+        return tuple(row[query.columns.index(name)] for name in query.order)
+    return tuple(getattr(row, name) for name in query.order)
+
+
+def pick(row: object, *names: str) -> Report:
+    return {name: getattr(row, name) for name in names}

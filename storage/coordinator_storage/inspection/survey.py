@@ -1,0 +1,142 @@
+"""Reports on many things at once. Their cost follows the unfinished work, and never the history."""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any
+
+import attrs
+import trio
+
+from ..directory.addresses import session_address
+from ..directory.tables import HOLDS
+from ..journal import Journal, Lookup, Query
+from ..outbox import debts
+from ..sessions.tables import DELAYED, SESSIONS, SessionRow
+from ..submissions.inputs import split_session_key
+from ..submissions.tables import MARKERS, SUBMISSIONS, SubmissionRow, unsettled
+from ..turns import calls
+from .diagnosis import Owner, explain_debt, explain_head, reason, turn_state
+from .paging import LARGE_ROWS_IN_A_PAGE, Report, count_rows, pick, rows
+
+_LONGEST_WAITING = 10
+_LANES_REMEMBERED = 100_000
+
+
+async def heads(journal: Journal) -> AsyncIterator[SubmissionRow]:
+    """Each busy session's oldest unsettled row, by session."""
+    query = attrs.evolve(unsettled(), limit=1)
+    while found := await journal.select(query):
+        yield found[0]
+        query.where = [*unsettled().where, ("session_key", ">", found[0].session_key)]
+        await trio.lowlevel.checkpoint()
+
+
+async def find_owner(journal: Journal) -> Owner:
+    newest: Query[Any] = Query(
+        SUBMISSIONS,
+        [("settled_at", "is not", None)],
+        ("settled_at",),
+        descending=True,
+        limit=1,
+        index="submissions_by_age",
+        columns=("settled_at",),
+    )
+    found = await journal.select(newest)
+    owner = Owner(last_settled_at=found[0][0] if found else None)
+    async for head in heads(journal):
+        owner.observe(head, journal.environment.now_ms())
+    return owner
+
+
+async def summarize_session(journal: Journal, key: str, owner: Owner) -> Report | None:
+    """What a session is doing, from one snapshot, or `None` if there is no such session."""
+    now = journal.environment.now_ms()
+    work = unsettled(key)
+    sessions, first, ((backlog,),), waits = await journal.read(
+        Lookup(SESSIONS, (key,)),
+        attrs.evolve(work, limit=1),
+        attrs.evolve(work, where=[*work.where, ("status", "=", "queued")], order=(), count=True),
+        attrs.evolve(calls.waiting(key), limit=LARGE_ROWS_IN_A_PAGE),
+    )
+    if not first and (not sessions or sessions[0].deleted_at is not None):
+        return None
+    # A program that drives the store admits submissions, and makes no session for them.
+    session = sessions[0] if sessions else SessionRow(key, *split_session_key(key))
+    report: Report = {
+        "key": key,
+        **pick(session, "agent", "id", "name", "tenant", "display_name", "parent_key"),
+        "address": session_address(key, session.root_key),
+        "state": "idle",
+        "since": None,
+        "submission_id": None,
+        "backlog": backlog,
+        "delayed": session.delayed_count,
+        "reasons": [],
+    }
+    if first:
+        report |= await _summarize_head(journal, first[0], waits, owner, now)
+        if behind := backlog - (first[0].status == "queued"):
+            report["reasons"].append(reason("backlog", f"messages queued behind it: {behind}"))
+    return report
+
+
+async def _summarize_head(
+    journal: Journal, head: SubmissionRow, waits: list[calls.CallRow], owner: Owner, now: int
+) -> Report:
+    state, marker = turn_state(head, now), None
+    if state == "interrupted":
+        marker = await journal.get(MARKERS, head.submission_id, head.attempt_id or "")
+    since = head.started_at or head.accepted_at
+    if state == "waiting":
+        since = min((wait.waiting_since or since for wait in waits), default=since)
+    return {
+        "state": state,
+        "since": since,
+        "submission_id": head.submission_id,
+        "reasons": explain_head(head, waits, marker, owner, now),
+    }
+
+
+async def list_outbox(journal: Journal, *, dead_only: bool = False) -> AsyncIterator[Report]:
+    """The pending items in the order of their delivery, and then the dead ones."""
+    first_in_lane: dict[str, str] = {}
+    for query in (debts.dead(),) if dead_only else (debts.pending(), debts.dead()):
+        async for debt in rows(journal, query):
+            behind = first_in_lane.get(debt.lane)
+            if behind is None and len(first_in_lane) < _LANES_REMEMBERED:
+                first_in_lane[debt.lane] = debt.debt_id
+            state, text = explain_debt(debt, behind, journal.environment.now_ms())
+            yield {
+                "id": debt.debt_id,
+                "state": state,
+                "reason": text,
+                **pick(debt, "kind", "sink", "session_key", "submission_id", "created_at", "attempt"),
+                **pick(debt, "dead_at", "last_error"),
+                "due_at": debt.due_at or None,
+            }
+
+
+async def read_status(journal: Journal) -> Report:
+    owner, now = await find_owner(journal), journal.environment.now_ms()
+    states: Counter[str] = Counter()
+    oldest: list[tuple[int, str]] = []
+    async for head in heads(journal):
+        states[turn_state(head, now)] += 1
+        oldest = sorted([*oldest, (head.sequence, head.session_key)])[:_LONGEST_WAITING]
+    outbox: Counter[str] = Counter()
+    async for item in list_outbox(journal):
+        outbox[item["state"]] += 1
+    questions = calls.waiting()
+    questions.where = [*questions.where, ("kind", "=", "ask")]
+    summaries = [await summarize_session(journal, key, owner) for _, key in oldest]
+    return {
+        "now": now,
+        "owner": owner.report(),
+        "busy_sessions": dict(states),
+        "unsettled": await count_rows(journal, unsettled()),
+        "questions": await count_rows(journal, questions),
+        "delayed": await count_rows(journal, Query(DELAYED, order=DELAYED.key)),
+        "held": await count_rows(journal, Query(HOLDS, order=HOLDS.key)),
+        "outbox": dict(outbox),
+        "longest_waiting": [summary for summary in summaries if summary and summary["state"] != "idle"],
+    }
