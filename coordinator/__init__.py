@@ -1,5 +1,14 @@
 """Never lose, repeat or reorder a message to an agent, whatever crashes."""
 
+from coordinator_storage.directory.addresses import Address
+from coordinator_storage.directory.records import (
+    Capabilities,
+    DeliveryOutcome,
+    DirectoryEntry,
+    Envelope,
+    HeldMessageRecord,
+    ProcessIdentity,
+)
 from coordinator_storage.errors import (
     Busy,
     Closed,
@@ -26,6 +35,7 @@ from coordinator_storage.values import Limits
 
 from .audience import Delta, Reset
 from .hub import Coordinator
+from .messaging.adapters import Adapter
 from .opening import open_coordinator
 from .outbox.items import DeadItem, Outgoing, RetryAfter, Undeliverable
 from .reports import SessionInfo, SessionStatus, Statistics
@@ -35,8 +45,11 @@ from .subagents.plans import Completion, Dispatch, Subtask
 from .turn.turn import Turn
 
 __all__ = [
+    "Adapter",
+    "Address",
     "Agent",
     "Busy",
+    "Capabilities",
     "Closed",
     "Completion",
     "Conflict",
@@ -44,10 +57,14 @@ __all__ = [
     "CoordinatorError",
     "DeadItem",
     "Deadlock",
+    "DeliveryOutcome",
     "Delta",
+    "DirectoryEntry",
     "Dispatch",
     "Entry",
+    "Envelope",
     "Failure",
+    "HeldMessageRecord",
     "IncompatibleDatabase",
     "InvalidInput",
     "Limits",
@@ -56,6 +73,7 @@ __all__ = [
     "NotFound",
     "Outgoing",
     "Overloaded",
+    "ProcessIdentity",
     "Question",
     "Receipt",
     "ReplayMismatch",

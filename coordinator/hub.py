@@ -28,6 +28,7 @@ from coordinator_storage.values import (
 
 from .actors.aborting import abort_submission
 from .gate import Gate
+from .messaging.directory import Directory
 from .outbox.dead import DeadItems
 from .reports import SessionInfo, Statistics
 from .session import Session
@@ -51,6 +52,7 @@ class Coordinator:
         self.limits = root.settings.limits
         self.outbox = DeadItems(root.journal, lambda: root.current().outbox)
         self.providers = Providers(root.journal, self.limits, lambda: root.current().collector)
+        self.directory = Directory(root.journal, self.limits, self._gate, lambda: root.current().messaging)
         root.make_life = lambda runtime: Life(runtime, self, self.providers)
 
     # Sessions

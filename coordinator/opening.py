@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
 
 import trio
 
@@ -13,6 +12,7 @@ from coordinator_storage.schema import SCHEMA
 from coordinator_storage.values import Limits
 
 from .hub import Coordinator
+from .messaging.adapters import Adapter, check_adapters
 from .settings import Agent, Settings, Sink, by_name
 from .supervisors.root import Root
 
@@ -25,7 +25,7 @@ async def open_coordinator(
     *,
     agents: Iterable[Agent],
     sinks: Iterable[Sink] = (),
-    adapters: Iterable[Any] = (),
+    adapters: Iterable[Adapter] = (),
     max_running: int = 256,
     lease: float = 30.0,
     cancel_grace: float = 10.0,
@@ -51,7 +51,7 @@ async def open_coordinator(
     settings = Settings(
         agents=by_name(agents, Agent, limits),
         sinks=by_name(sinks, Sink, limits),
-        adapters=tuple(adapters),
+        adapters=check_adapters(adapters, limits),
         max_running=max_running,
         lease=lease,
         cancel_grace=cancel_grace,

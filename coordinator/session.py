@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 import trio
 
 from coordinator_storage.directory.addresses import session_address
+from coordinator_storage.directory.checks import check_display_name
 from coordinator_storage.errors import InvalidInput, Overloaded
 from coordinator_storage.sessions.history import Entry, read_history
 from coordinator_storage.submissions.inputs import clean_message, session_key
@@ -20,6 +21,7 @@ from coordinator_storage.values import (
     clean_json,
     clean_object,
     digest,
+    show,
     to_ms,
 )
 
@@ -27,6 +29,8 @@ from .actors.aborting import abort_session
 from .actors.admission import Item, Request, admit
 from .actors.deleting import delete_session
 from .gate import Gate
+from .messaging.adapters import INBOUND, Inbound
+from .messaging.names import set_inbound, set_name
 from .reports import SessionStatus, read_status
 from .subagents.plans import Dispatch
 from .subagents.results import list_children
@@ -182,6 +186,28 @@ class Session:
             return await self._root.current().runtime.request(self.key, admit, request).wait()
         finally:
             self._gate.leave(size)
+
+    # The directory
+
+    async def set_name(self, name: str | None, *, tenant: str | Absent | None = ABSENT) -> None:
+        """Let other agents reach it by this name, or with `None` by none. Raises `Conflict` if it is taken.
+
+        It creates the session if need be, so a tenant's new session must be given its `tenant`.
+        """
+        name = None if name is None else check_display_name(name, self._root.settings.limits)
+        tenant, life = self._check_creation(tenant), self._root.current()
+        await life.runtime.call(self.key, set_name, life.messaging.router.roster, name, tenant)
+
+    async def set_inbound(self, policy: Inbound | None, *, tenant: str | Absent | None = ABSENT) -> None:
+        """Decide on all mail from now on, or with `None` leave that to the agent. It creates the session."""
+        if policy is not None and policy not in INBOUND:
+            raise InvalidInput(f"the policy must be None or one of {INBOUND}, not {show(policy)}")
+        await self._root.current().runtime.call(self.key, set_inbound, policy, self._check_creation(tenant))
+
+    def _check_creation(self, tenant: str | Absent | None) -> str | Absent | None:
+        settings = self._root.settings
+        settings.agent(self.agent)
+        return tenant if tenant is ABSENT or tenant is None else check_name(tenant, "tenant", settings.limits)
 
     # Stopping and deleting
 

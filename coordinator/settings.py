@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
+from coordinator_storage.directory.records import Envelope
 from coordinator_storage.errors import InvalidInput, UnknownAgent
 from coordinator_storage.submissions.inputs import clean_route
 from coordinator_storage.submissions.records import DURABILITY_DEFAULT_MAX_ATTEMPTS, Route
@@ -38,7 +39,7 @@ class Agent:
     max_attempts: int = attrs.field(default=DURABILITY_DEFAULT_MAX_ATTEMPTS, kw_only=True)
     timeout: float = attrs.field(default=DEFAULT_TIMEOUT, kw_only=True)
     max_running: int | None = attrs.field(default=None, kw_only=True)
-    inbound: Callable[[Any], Any] | None = attrs.field(default=None, kw_only=True)
+    inbound: Callable[[Envelope], str | Awaitable[str]] | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         check_callable(self.handler, "an agent's handler")

@@ -13,6 +13,8 @@ from coordinator_storage.errors import Unavailable
 from ..actors.actor import SessionActor
 from ..actors.runtime import Runtime
 from ..actors.timers import backoff
+from ..messaging.directory import Messaging
+from ..messaging.recovery import prune
 from ..outbox.outbox import Outbox
 from ..subagents.dispatching import Subagents
 from ..subagents.providers import Collector, Providers
@@ -38,7 +40,8 @@ class Life:
         self.outbox = Outbox(runtime)
         self.collector = Collector(runtime, self.outbox, providers)
         self.subagents = Subagents(runtime, self.outbox, self.collector.on_closed)
-        self.services = Services(hub, self.outbox, self.subagents)
+        self.messaging = Messaging(runtime, self.outbox)
+        self.services = Services(hub, self.outbox, self.subagents, self.messaging.router)
         self._relay = Relay(runtime, self.outbox)
         self._relay_is_loaded = False
         self._workers = trio.CancelScope()
@@ -50,6 +53,7 @@ class Life:
         runtime = self.runtime
         session_keys = await reconcile(runtime)
         await self.collector.recover()
+        await self.messaging.start()
         await self._relay.load()
         self._relay_is_loaded = True
         runtime.journal.check()
@@ -61,10 +65,11 @@ class Life:
 
     async def _run_workers(self) -> None:
         """These stop before the rest, which a stopping turn still needs."""
+        janitor = Janitor(self.runtime, self.subagents, [partial(prune, self.runtime.journal)])
         with self._workers:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._supervise, "relay", self._run_relay)
-                nursery.start_soon(self._supervise, "janitor", Janitor(self.runtime, self.subagents, []).run)
+                nursery.start_soon(self._supervise, "janitor", janitor.run)
                 nursery.start_soon(self._supervise, "collector", self.collector.poll)
 
     async def _run_relay(self) -> None:
@@ -91,17 +96,24 @@ class Life:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.runtime.busy or self.outbox.pending)
+        return not (self.runtime.busy or self.outbox.pending or self.messaging.router.flights)
+
+    @property
+    def _is_working(self) -> bool:
+        runtime = self.runtime
+        return bool(
+            runtime.leased or runtime.slots.used or self._relay.has_work or self.messaging.router.flights
+        )
 
     async def drain(self) -> None:
         """Start no more turns, and return once those that run, and the deliveries that can, are done."""
         runtime = self.runtime
         runtime.claiming = False
         while True:
-            while runtime.leased or runtime.slots.used or self._relay.has_work:
+            while self._is_working:
                 await runtime.quieter.park()
             await runtime.journal.flush()
-            if not (runtime.leased or runtime.slots.used or self._relay.has_work):
+            if not self._is_working:
                 return
 
     async def stop(self) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
-from coordinator_storage.codec import to_json
+from coordinator_storage.codec import from_text, to_json, to_text
+from coordinator_storage.directory.records import DeliveryOutcome
 from coordinator_storage.errors import InvalidInput
 from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.history import Entry, read_turn_history
@@ -27,6 +28,8 @@ from coordinator_storage.values import (
 
 from ..actors.attempt import Attempt, CancelReason
 from ..audience import Delta
+from ..messaging.envelopes import Draft
+from ..messaging.router import Router
 from ..outbox.outbox import Outbox
 from ..settings import check_callable
 from ..subagents.dispatching import Subagents, dispatch_id_of, root_route_of
@@ -47,6 +50,7 @@ class Services:
     hub: "Coordinator"
     outbox: Outbox
     subagents: Subagents
+    router: Router
 
 
 class Turn:
@@ -208,6 +212,25 @@ class Turn:
         return dispatch_id_of(
             (await self._recorder.run("spawn", name, [tasks, reply_target], perform)).call_id
         )
+
+    async def tell(self, name: str, to: str, body: str, *, notify_when_idle: bool = False) -> DeliveryOutcome:
+        """Send mail to an address or a name, once. A message that cannot go is an outcome, not an error.
+
+        With `notify_when_idle`, this session gets one `"idle"` signal when the receiver next has no work.
+        """
+        attempt, router = self._attempt, self._services.router
+        draft = Draft.of(to, body, notify_when_idle, self._limits)
+
+        async def perform(call: CallRow) -> CallRow:
+            sender, message_id = router.roster.entry_of(attempt.session.row), derive_id(call.call_id, "tell")
+            send = partial(router.send, message_id, draft, sender, sender.tenant, attempt.hop_count + 1)
+            call.result = to_text(await attempt.guarded(send))
+            return await self._recorder.store(call)
+
+        record = await self._recorder.run(
+            "tell", name, [draft.to, draft.body, draft.notify_when_idle], perform
+        )
+        return from_text(record.result or "", DeliveryOutcome)
 
     # Durable waits
 

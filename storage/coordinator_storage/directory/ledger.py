@@ -40,7 +40,7 @@ from .tables import (
 
 
 def put_entry(tx: Transaction, entry: DirectoryEntry) -> None:
-    tx.put(ENTRIES, EntryRow(entry.address, entry.tenant, entry.parent_address, to_text(entry)))
+    tx.put(ENTRIES, EntryRow(entry.address, to_text(entry)))
 
 
 # Held mail
@@ -66,6 +66,7 @@ def drop_holds(tx: Transaction, rows: Iterable[HoldRow]) -> None:
 
 
 def put_delivery(tx: Transaction, record: DeliveryRecord) -> None:
+    """Store a record that keeps whatever claim its id had. `replace_delivery` takes any."""
     updated_us, outcome = to_us(record.updated_at), record.outcome
     row = DeliveryRow(
         record.message_id,
@@ -79,8 +80,13 @@ def put_delivery(tx: Transaction, record: DeliveryRecord) -> None:
     tx.put(DELIVERIES, row)
     if record.claimed_by is not None and outcome is None:
         tx.put(CLAIMS, ClaimRow(record.message_id, record.message.to))
-    else:
+    elif record.claimed_by is not None:
         tx.delete(CLAIMS, record.message_id)
+
+
+def replace_delivery(tx: Transaction, record: DeliveryRecord) -> None:
+    tx.delete(CLAIMS, record.message_id)
+    put_delivery(tx, record)
 
 
 def claim_delivery(tx: Transaction, known: Sequence[DeliveryRow], record: DeliveryRecord) -> bool:
@@ -112,12 +118,19 @@ def rivals_of(record: NameLeaseRecord) -> Query[LeaseRow]:
     return holder_of(record.name, record.tenant, owner_of(record.address))
 
 
-def claim_name(tx: Transaction, holders: Sequence[LeaseRow], record: NameLeaseRecord) -> None:
+def check_name_is_free(holders: Iterable[LeaseRow], address: str) -> None:
+    for holder in holders:
+        if holder.address != address:
+            raise Conflict(f"the name {holder.name!r} is held by {holder.address}; choose another")
+
+
+def claim_name(
+    tx: Transaction, holders: Sequence[LeaseRow], record: NameLeaseRecord, *, ends_with_holder: bool = False
+) -> None:
     """A holder that claims its name again replaces its lease."""
     if record.released_at is None:
+        check_name_is_free(holders, record.address)
         for holder in holders:
-            if holder.address != record.address:
-                raise Conflict(f"the name {record.name!r} is held by {holder.address}; choose another")
             tx.delete(LEASES, holder.address, holder.name, holder.generation)
     row = LeaseRow(
         record.address,
@@ -127,6 +140,7 @@ def claim_name(tx: Transaction, holders: Sequence[LeaseRow], record: NameLeaseRe
         owner_of(record.address),
         to_us(record.claimed_at),
         None if record.released_at is None else to_us(record.released_at),
+        None if ends_with_holder or record.released_at else 1,
     )
     tx.put(LEASES, row)
 
@@ -134,5 +148,5 @@ def claim_name(tx: Transaction, holders: Sequence[LeaseRow], record: NameLeaseRe
 def release_names(tx: Transaction, leases: Iterable[LeaseRow], released_us: int) -> None:
     for row in leases:
         if row.released_us is None:
-            row.released_us = released_us
+            row.released_us, row.verify_at_open = released_us, None
             tx.put(LEASES, row)

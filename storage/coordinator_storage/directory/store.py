@@ -146,7 +146,7 @@ class DeliveryRecordStore(_Part):
 
     async def put(self, record: DeliveryRecord) -> None:
         record = self._clean(record)
-        await self._change(lambda tx: ledger.put_delivery(tx, record))
+        await self._change(lambda tx: ledger.replace_delivery(tx, record))
 
     async def claim(self, record: DeliveryRecord) -> bool:
         """Like `put`, unless the id has a claim or a receipt. Only a caller that gets `True` may deliver."""

@@ -32,8 +32,6 @@ def from_us(microseconds: int) -> datetime:
 @attrs.define
 class EntryRow:
     address: str
-    tenant: str | None
-    parent_address: str | None
     entry: str
 
     def record(self) -> DirectoryEntry:
@@ -130,6 +128,8 @@ class LeaseRow:
     """With `tenant`, the scope in which the name has one holder. Each is empty where there is none."""
     claimed_us: int
     released_us: int | None
+    verify_at_open: int | None
+    """Unset once released, and for a holder whose own deletion releases it: open need not read those."""
 
     def record(self) -> NameLeaseRecord:
         return NameLeaseRecord(
@@ -142,12 +142,7 @@ class LeaseRow:
         )
 
 
-ENTRIES = Table(
-    "directory_entries",
-    EntryRow,
-    large=True,
-    indexes=[Index("entries_by_parent", ("parent_address",), where=("parent_address", "is not", None))],
-)
+ENTRIES = Table("directory_entries", EntryRow, large=True)
 CURSORS = Table("cursors", CursorRow, large=True)
 HOLDS = Table(
     "holds",
@@ -175,7 +170,6 @@ SUBSCRIPTIONS = Table(
     indexes=[
         Index("subscriptions_by_target", ("target",)),
         Index("subscriptions_by_subscriber", ("subscriber",)),
-        Index("subscriptions_by_expiry", ("expires_at",)),
     ],
 )
 LEASES = Table(
@@ -185,6 +179,7 @@ LEASES = Table(
     indexes=[
         Index("leases_by_name", ("name", "tenant", "owner")),
         Index("leases_held", ("name", "tenant", "owner"), where=("released_us", "is", None)),
+        Index("leases_to_verify", ("address",), where=("verify_at_open", "is not", None)),
         Index("leases_released", ("released_us",), where=("released_us", "is not", None)),
     ],
 )
@@ -208,11 +203,16 @@ def subscriptions_to(target: str) -> Query[SubscriptionRow]:
 
 
 def subscriptions_of(subscriber: str) -> Query[SubscriptionRow]:
-    return Query(SUBSCRIPTIONS, [("subscriber", "=", subscriber)], index="subscriptions_by_subscriber")
+    where: list[Condition] = [("subscriber", "=", subscriber)]
+    return Query(SUBSCRIPTIONS, where, SUBSCRIPTIONS.key, index="subscriptions_by_subscriber")
 
 
 def held_leases() -> Query[LeaseRow]:
     return Query(LEASES, [_HELD], ("name", "tenant", "owner"), index="leases_held")
+
+
+def leases_to_verify() -> Query[LeaseRow]:
+    return Query(LEASES, [("verify_at_open", "is not", None)], LEASES.key, index="leases_to_verify")
 
 
 def leases_held_by(address: str) -> Query[LeaseRow]:
@@ -227,5 +227,6 @@ def holder_of(name: str, tenant: str | None, owner: str) -> Query[LeaseRow]:
     return Query(LEASES, [*_in_scope(name, tenant, owner), _HELD], index="leases_held")
 
 
-def any_lease_of(name: str, tenant: str | None, owner: str) -> Query[LeaseRow]:
-    return Query(LEASES, _in_scope(name, tenant, owner), limit=1, index="leases_by_name")
+def a_release_of(name: str, tenant: str | None, owner: str) -> Query[LeaseRow]:
+    where: list[Condition] = [*_in_scope(name, tenant, owner), ("released_us", "is not", None)]
+    return Query(LEASES, where, limit=1, index="leases_by_name")

@@ -1,0 +1,1 @@
+"""Agents finding and messaging each other, in this process and outside it."""

@@ -1,0 +1,21 @@
+"""Deadlines that change stored rows."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
+
+from coordinator_storage.errors import CoordinatorError
+
+from ..actors.runtime import Runtime
+
+
+def expire_at(runtime: Runtime, key: Hashable, at_ms: int, job: Callable[[], Awaitable[object]]) -> None:
+    """Run `job` then, unless the timer under `key` is cancelled first."""
+
+    async def run() -> None:
+        try:
+            await job()
+        except CoordinatorError:
+            if runtime.journal.failure is None:  # Otherwise the next life sets the timer again.
+                raise
+
+    runtime.timers.set(key, runtime.seconds_until(at_ms), partial(runtime.nursery.start_soon, run))

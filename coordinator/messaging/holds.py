@@ -1,0 +1,77 @@
+"""Parking mail, and every way for a hold to end. The receipt changes in the commit that ends it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from coordinator_storage.codec import from_text
+from coordinator_storage.directory import ledger
+from coordinator_storage.directory.records import DeliveryOutcome, Envelope, HeldMessageRecord, HoldKind
+from coordinator_storage.directory.tables import HELD_ENVELOPES, HOLDS, HeldEnvelopeRow, HoldRow
+from coordinator_storage.journal import Lookup, Query, Transaction
+from coordinator_storage.journal.tables import Read
+
+from ..actors.runtime import Runtime
+from .envelopes import refused, write_receipt
+from .expiry import expire_at
+
+MOST_HELD = 100
+DEFAULT_HOLD_MS = 5 * 60_000
+LAPSED = "its hold lapsed before anyone released it"
+
+
+def one_hold(receiver: str, message_id: str) -> tuple[Read, Read]:
+    return Lookup(HOLDS, (receiver, message_id)), Lookup(HELD_ENVELOPES, (receiver, message_id))
+
+
+class Holds:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def load(self) -> None:
+        lapsing = Query(HOLDS, [("expires_at", "is not", None)], index="holds_by_expiry")
+        for row in await self._runtime.journal.select(lapsing):
+            self._lapse_at(row.receiver, row.message_id, row.expires_at or 0)
+
+    def _lapse_at(self, receiver: str, message_id: str, at_ms: int) -> None:
+        job = partial(self.refuse, receiver, message_id, LAPSED)
+        expire_at(self._runtime, ("hold", receiver, message_id), at_ms, job)
+
+    def park(
+        self, tx: Transaction, mailbox: Sequence[HoldRow], envelope: Envelope, kind: HoldKind
+    ) -> DeliveryOutcome:
+        if len(mailbox) >= MOST_HELD:
+            return refused(f"the receiver's mailbox is full: it holds {MOST_HELD} messages")
+        record = HeldMessageRecord(
+            message_id=envelope.message_id,
+            receiver=envelope.to,
+            reason="the receiver holds its mail" if kind == "explicit" else "the receiver's policy holds it",
+            kind=kind,
+            held_at=tx.now,
+            expires_at=tx.now + DEFAULT_HOLD_MS if kind == "default" else None,
+            message=envelope,
+        )
+        ledger.hold(tx, mailbox, record)
+        if record.expires_at is not None:
+            tx.after(partial(self._lapse_at, record.receiver, record.message_id, record.expires_at))
+        return DeliveryOutcome(status="held", reason=record.reason)
+
+    def end(self, tx: Transaction, rows: Sequence[HoldRow]) -> None:
+        ledger.drop_holds(tx, rows)
+        for row in rows:
+            tx.after(partial(self._runtime.timers.cancel, ("hold", row.receiver, row.message_id)))
+
+    def refuse_all(
+        self, tx: Transaction, rows: Sequence[HoldRow], bodies: Sequence[HeldEnvelopeRow], reason: str
+    ) -> None:
+        self.end(tx, rows)
+        for body in bodies:
+            write_receipt(tx, from_text(body.envelope, Envelope), refused(reason))
+
+    async def refuse(self, receiver: str, message_id: str, reason: str) -> bool:
+        """Returns `False` if the message is not held."""
+        journal = self._runtime.journal
+        rows, bodies = await journal.look(*one_hold(receiver, message_id))
+        tx = journal.begin()
+        self.refuse_all(tx, rows, bodies, reason)
+        await journal.commit(tx)
+        return bool(rows)

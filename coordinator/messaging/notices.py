@@ -1,0 +1,116 @@
+"""Idle subscriptions. One commit removes a subscription and puts its notice in the outbox."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import attrs
+
+from coordinator_storage.directory.records import DirectoryEntry, Envelope
+from coordinator_storage.directory.tables import SUBSCRIPTIONS, SubscriptionRow, subscriptions_to
+from coordinator_storage.journal import Transaction
+from coordinator_storage.submissions.records import Message
+from coordinator_storage.turns.calls import derive_id
+from coordinator_storage.values import Json
+
+from ..actors.actor import SessionActor
+from ..actors.additions import Addition, Ending
+from ..actors.admission import Item, Request, prepare_admission
+from ..actors.runtime import Runtime
+from ..outbox.outbox import Outbox
+from .envelopes import is_for
+from .expiry import expire_at
+from .roster import Roster, address_of, key_at
+
+MOST_SUBSCRIPTIONS = 1000
+SUBSCRIPTION_MS = 12 * 3_600_000
+
+
+class Notices:
+    def __init__(self, runtime: Runtime, outbox: Outbox, roster: Roster) -> None:
+        self._runtime = runtime
+        self._outbox = outbox
+        self._roster = roster
+        self._watched: dict[str, set[str]] = {}
+        """By session key, the subscriptions' ids. A session that is not here settles without a read."""
+        runtime.on_settle.append(self._on_settle)
+        outbox.deliverers["idle"] = lambda body: runtime.call(body["session"], self._notify, body)
+
+    def subscribe(
+        self, tx: Transaction, envelope: Envelope, target: DirectoryEntry, *, is_idle: bool
+    ) -> None:
+        if envelope.sender is None:
+            return
+        row = SubscriptionRow(
+            envelope.message_id,
+            envelope.sender,
+            envelope.sender_generation,
+            target.address,
+            target.generation,
+            tx.now,
+            tx.now + SUBSCRIPTION_MS,
+            envelope.hop_count,
+        )
+        if is_idle:
+            self.fire(tx, [row], target)
+        else:
+            tx.put(SUBSCRIPTIONS, row)
+            self.watch(row)
+
+    def watch(self, row: SubscriptionRow) -> None:
+        if (key := key_at(row.target)) is not None:
+            self._watched.setdefault(key, set()).add(row.message_id)
+        expire_at(self._runtime, ("idle", row.message_id), row.expires_at, partial(self._expire, row))
+
+    def _unwatch(self, row: SubscriptionRow) -> None:
+        self._runtime.timers.cancel(("idle", row.message_id))
+        if (key := key_at(row.target)) is not None and key in self._watched:
+            self._watched[key].discard(row.message_id)
+            if not self._watched[key]:
+                del self._watched[key]
+
+    async def _expire(self, row: SubscriptionRow) -> None:
+        tx = self._runtime.journal.begin()
+        self.drop(tx, [row])
+        await self._runtime.journal.commit(tx)
+
+    def drop(self, tx: Transaction, rows: Iterable[SubscriptionRow]) -> None:
+        for row in rows:
+            tx.delete(SUBSCRIPTIONS, row.message_id)
+            tx.after(partial(self._unwatch, row))
+
+    def fire(self, tx: Transaction, rows: list[SubscriptionRow], target: DirectoryEntry) -> None:
+        """The target is idle. A subscription that has expired, or names another generation, just goes."""
+        self.drop(tx, rows)
+        for row in rows:
+            key = key_at(row.subscriber)
+            if key is not None and tx.now < row.expires_at and is_for(row.target_generation, target):
+                body = {"session": key, "tenant": target.tenant, "name": target.display_name}
+                self._outbox.owe(tx, "idle", key, {**body, "subscription": attrs.asdict(row)})
+
+    def _on_settle(self, actor: SessionActor, ending: Ending) -> Addition | None:
+        if actor.key not in self._watched:
+            return None
+
+        def apply(tx: Transaction, rows: list[SubscriptionRow]) -> None:
+            if actor.ledger.head is None:
+                self.fire(tx, rows, self._roster.entry_of(actor.session.row))
+
+        return Addition(apply, [subscriptions_to(address_of(actor.session.row))])
+
+    async def _notify(self, actor: SessionActor, body: Json) -> None:
+        """The relay may do this twice, so the notice has a key."""
+        row, session = SubscriptionRow(**body["subscription"]), actor.session.row
+        if not actor.session.exists or session.tenant != body["tenant"]:
+            return
+        if not is_for(row.subscriber_generation, self._roster.entry_of(session)):
+            return
+        data = {"sender": row.target, "sender_name": body["name"], "message_id": row.message_id}
+        message = Message(f"{body['name'] or row.target} is idle", kind="signal", type="idle", data=data)
+        key = derive_id(row.message_id, "idle")
+        request = Request(
+            items=[Item(message, key, key)], tenant=session.tenant, hop_count=row.hop_count, is_owed=True
+        )
+        admission = await prepare_admission(actor, request)
+        tx = actor.begin()
+        admission.apply(tx)
+        actor.submit(tx)

@@ -1,0 +1,246 @@
+"""A message's way: its receipt if it has one, the guards, resolution, the receiver's policy, delivery.
+
+For one of our sessions the envelope, the admission and the receipt are one commit. For an outside
+runtime the claim is one commit and the receipt another, with the adapter's call between them.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+import attrs
+import trio
+
+from coordinator_storage.codec import from_text
+from coordinator_storage.directory.records import DeliveryOutcome, DirectoryEntry, Envelope
+from coordinator_storage.directory.tables import (
+    DELIVERIES,
+    SubscriptionRow,
+    claims_on,
+    holds_of,
+    subscriptions_to,
+)
+from coordinator_storage.errors import NotFound, Unavailable
+from coordinator_storage.journal import Lookup, Transaction
+from coordinator_storage.submissions.inputs import split_session_key
+from coordinator_storage.submissions.transitions import BrokenInvariant
+
+from ..actors.runtime import Runtime
+from ..actors.timers import backoff
+from ..outbox.outbox import Outbox
+from .adapters import Inbound, consult, hand_over
+from .envelopes import HOP_BUDGET, Draft, lasting_refusal, refused, write_receipt
+from .flights import Flights
+from .holds import LAPSED, Holds, one_hold
+from .notices import MOST_SUBSCRIPTIONS, Notices
+from .receivers import LocalReceiver, OutsideReceiver, Receiver
+from .resolution import Viewpoint, resolve
+from .roster import Roster, is_reachable, key_at
+
+T = TypeVar("T")
+
+_TRIES_AT_A_RESTARTING_ACTOR = 5
+_TAKEN = ("delivered", "queued", "resumed_and_delivered")
+
+
+@attrs.frozen
+class _Claim:
+    entry: DirectoryEntry
+    envelope: Envelope
+
+
+_Step: TypeAlias = DeliveryOutcome | _Claim
+
+
+class Router:
+    def __init__(self, runtime: Runtime, outbox: Outbox) -> None:
+        self.runtime = runtime
+        self._journal = runtime.journal
+        self.roster = Roster(runtime)
+        self.holds = Holds(runtime)
+        self.notices = Notices(runtime, outbox, self.roster)
+        self.flights = Flights(runtime)
+
+    async def _at(self, address: str, rule: Callable[..., Awaitable[T]], *args: object) -> T:
+        """Run `rule(receiver, *args)` where the receiver may be changed, and wait for the commit."""
+        if (key := key_at(address)) is not None:
+            return await self.runtime.call(
+                key, lambda actor: rule(LocalReceiver(actor, self.roster, address), *args)
+            )
+        try:
+            return await rule(OutsideReceiver(self._journal, self.roster, address), *args)
+        finally:
+            await self._journal.flush()
+
+    # Sending
+
+    async def send(
+        self, message_id: str, draft: Draft, sender: DirectoryEntry | None, tenant: str | None, hop_count: int
+    ) -> DeliveryOutcome:
+        envelope = draft.seal(message_id, sender, hop_count, self.runtime.environment.now_ms())
+        flaw = draft.flaw
+        if hop_count >= HOP_BUDGET:
+            flaw = f"the hop budget is spent: this would be hop {hop_count}, so agents may be in a loop"
+        viewpoint = Viewpoint.of(sender) if sender else Viewpoint(tenant)
+        return await self.flights.join(message_id, partial(self._persist, envelope, flaw, viewpoint))
+
+    async def _persist(self, envelope: Envelope, flaw: str | None, viewpoint: Viewpoint) -> DeliveryOutcome:
+        """A fault in the receiver's actor should not cost the sender its attempt."""
+        for failures in range(1, _TRIES_AT_A_RESTARTING_ACTOR):
+            try:
+                return await self._send(envelope, flaw, viewpoint)
+            except Unavailable:
+                self._journal.check()
+                await trio.sleep(backoff(self.runtime.environment, failures, 0.05, 1.0))
+        return await self._send(envelope, flaw, viewpoint)
+
+    async def _send(self, envelope: Envelope, flaw: str | None, viewpoint: Viewpoint) -> DeliveryOutcome:
+        known = await self._journal.get(DELIVERIES, envelope.message_id)
+        if known is not None and known.outcome is not None:
+            await self._journal.flush()
+            return from_text(known.outcome, DeliveryOutcome)
+        if known is not None and known.claimed_by is not None:  # It was held, and is being released.
+            key = (known.record().message.to, known.message_id)
+            return await self.flights.join(key, partial(self._receipt_of, known.message_id))
+        found = refused(flaw) if flaw else await resolve(self._journal, self.roster, envelope.to, viewpoint)
+        if isinstance(found, DirectoryEntry) and found.address == envelope.sender:
+            found = refused("an agent cannot send a message to itself")
+        if isinstance(found, DeliveryOutcome):
+            tx = self._journal.begin()
+            outcome = write_receipt(tx, envelope, found)
+            await self._journal.commit(tx)
+            return outcome
+        envelope = attrs.evolve(envelope, to=found.address, to_generation=found.generation)
+        policy = self._policy_of(found.address)
+        verdict: Inbound | None = None if policy else "accept"
+        while (step := await self._at(found.address, self._offer, envelope, found.tenant, verdict)) is None:
+            verdict = await consult(self.runtime.settings, policy, envelope) if policy else "accept"
+        return await self._finish(step)
+
+    async def _receipt_of(self, message_id: str) -> DeliveryOutcome:
+        known = await self._journal.get(DELIVERIES, message_id)
+        await self._journal.flush()
+        if known is None or known.receipt is None:
+            raise BrokenInvariant(f"message {message_id!r} has a claim that nobody is delivering")
+        return known.receipt
+
+    def _policy_of(self, address: str) -> Callable[[Envelope], object] | None:
+        key = key_at(address)
+        agent = self.runtime.settings.agents.get(split_session_key(key)[0]) if key else None
+        return agent.inbound if agent else None
+
+    async def _offer(
+        self, receiver: Receiver, envelope: Envelope, tenant: str | None, verdict: Inbound | None
+    ) -> _Step | None:
+        """Apply the policy. Returns `None` if it is up to the agent's function, which no actor may await."""
+        mailbox, watchers = await receiver.look(holds_of(envelope.to), subscriptions_to(envelope.to))
+        # An outside address may have been forgotten, and registered by another tenant, since it resolved.
+        entry = receiver.entry if receiver.entry and receiver.entry.tenant == tenant else None
+        outcome = lasting_refusal(entry, envelope, self.runtime.environment.now_ms()) or _out_of_reach(entry)
+        verdict = receiver.inbound or verdict
+        if outcome is None and verdict is None:
+            return None
+        tx = receiver.begin()
+        if outcome is None and verdict == "hold":
+            outcome = self.holds.park(tx, mailbox, envelope, "explicit" if receiver.inbound else "default")
+        elif outcome is None and verdict == "refuse":
+            outcome = refused("the receiver's policy refuses it")
+        elif outcome is None and (why := _why_no_room(receiver, envelope, watchers)):
+            outcome = refused(why)
+        step = write_receipt(tx, envelope, outcome) if outcome else self._accept(tx, receiver, envelope)
+        receiver.submit(tx)
+        return step
+
+    def _accept(self, tx: Transaction, receiver: Receiver, envelope: Envelope) -> _Step:
+        if (entry := receiver.entry) is None:
+            raise BrokenInvariant(f"message {envelope.message_id!r} passed the guards with no receiver")
+        if envelope.body:
+            outcome = receiver.take(tx, envelope)
+        else:
+            outcome = write_receipt(tx, envelope, DeliveryOutcome(status="subscribed"))
+        if envelope.notify_when_idle:
+            self.notices.subscribe(tx, envelope, entry, is_idle=receiver.is_idle)
+        return outcome or _Claim(entry, envelope)
+
+    # Adapters
+
+    async def _finish(self, step: _Step) -> DeliveryOutcome:
+        if isinstance(step, DeliveryOutcome):
+            return step
+        self.runtime.environment.reached("directory.claimed")
+        outcome = await hand_over(self.runtime.settings, step.entry, step.envelope)
+        self.runtime.environment.reached("directory.handed_over")
+        return await self._at(step.entry.address, self._record_answer, step, outcome)
+
+    async def _record_answer(
+        self, receiver: Receiver, claim: _Claim, outcome: DeliveryOutcome
+    ) -> DeliveryOutcome:
+        envelope = claim.envelope
+        claims, watchers = await self._journal.look(claims_on(envelope.to), subscriptions_to(envelope.to))
+        tx, entry = receiver.begin(), receiver.entry
+        if outcome.status in _TAKEN:
+            if entry is claim.entry:  # Otherwise the runtime has reported since, and knows better.
+                self._note_work(tx, entry, outcome)
+        elif outcome.status != "delivery_uncertain":
+            self.notices.drop(tx, [row for row in watchers if row.message_id == envelope.message_id])
+            watchers = [row for row in watchers if row.message_id != envelope.message_id]
+        if (entry := receiver.entry) and entry.status == "idle" and len(claims) == 1:
+            self.notices.fire(tx, watchers, entry)
+        outcome = write_receipt(tx, envelope, outcome, claim.entry.runtime_kind)
+        receiver.submit(tx)
+        return outcome
+
+    def _note_work(self, tx: Transaction, entry: DirectoryEntry, outcome: DeliveryOutcome) -> None:
+        """A runtime that took mail is live, and one that reports being idle is busy until it does."""
+        if entry.capabilities.notify_when_idle and entry.status != "running":
+            self.roster.put(tx, entry, "running")
+        elif not entry.is_live and outcome.status == "resumed_and_delivered":
+            self.roster.put(tx, entry, "idle")
+
+    # Releasing held mail
+
+    async def release(self, address: str, message_id: str) -> DeliveryOutcome:
+        async def job() -> DeliveryOutcome:
+            return await self._finish(await self._at(address, self._release, address, message_id))
+
+        return await self.flights.join((address, message_id), job)
+
+    async def _release(self, receiver: Receiver, address: str, message_id: str) -> _Step:
+        rows, bodies, watchers, known = await receiver.look(
+            *one_hold(address, message_id), subscriptions_to(address), Lookup(DELIVERIES, (message_id,))
+        )
+        if not rows:
+            if not known or (record := known[0].record()).message.to != address or record.outcome is None:
+                raise NotFound(f"{address} holds no message {message_id!r}; `held` lists what it does")
+            receipt: DeliveryOutcome = record.outcome
+            return receipt
+        envelope = attrs.evolve(from_text(bodies[0].envelope, Envelope), to=address)
+        now, lapses_at = self.runtime.environment.now_ms(), rows[0].expires_at
+        outcome = lasting_refusal(receiver.entry, envelope, now)
+        if lapses_at is not None and now >= lapses_at:
+            outcome = refused(LAPSED)
+        if outcome is None:
+            unreachable = _out_of_reach(receiver.entry)
+            if why := unreachable.reason if unreachable else _why_no_room(receiver, envelope, watchers):
+                return DeliveryOutcome(status="held", message_id=message_id, reason=why, retryable=True)
+        tx = receiver.begin()
+        self.holds.end(tx, rows)
+        step = write_receipt(tx, envelope, outcome) if outcome else self._accept(tx, receiver, envelope)
+        receiver.submit(tx)
+        return step
+
+
+def _out_of_reach(entry: DirectoryEntry | None) -> DeliveryOutcome | None:
+    if entry is None or is_reachable(entry):
+        return None
+    return DeliveryOutcome(
+        status="unavailable",
+        reason=f"the receiver is {entry.status}",
+        retryable=entry.status == "unavailable",
+    )
+
+
+def _why_no_room(receiver: Receiver, envelope: Envelope, watchers: list[SubscriptionRow]) -> str | None:
+    if envelope.notify_when_idle and len(watchers) >= MOST_SUBSCRIPTIONS:
+        return f"{MOST_SUBSCRIPTIONS} subscriptions wait already for the receiver to be idle"
+    return receiver.why_full() if envelope.body else None
