@@ -14,10 +14,11 @@ import pytest
 import trio.testing
 
 import coordinator
+import coordinator.aio
 
 from .rigs import DAY, VirtualWallClock, as_agents
 
-LOOPS = ["trio"]
+LOOPS = ["trio", "asyncio"]
 HUNG_AFTER_SECONDS = {"trio": 200 * DAY, "asyncio": 30}
 
 
@@ -74,9 +75,7 @@ def no_fault_of_our_own(caplog):
 @pytest.fixture
 def open_coordinator(loop):
     if loop == "asyncio":
-        from coordinator import aio
-
-        return aio.open_coordinator
+        return coordinator.aio.open_coordinator
     return functools.partial(coordinator.open_coordinator, environment=VirtualWallClock())
 
 
