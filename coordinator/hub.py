@@ -2,7 +2,6 @@
 
 import os
 from contextlib import AbstractAsyncContextManager, suppress
-from pathlib import Path
 
 import attrs
 
@@ -183,9 +182,7 @@ class Coordinator:
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy to a new SQLite file, while work goes on."""
-        journal = await self._root.journal()
-        await journal.flush()
-        await journal.backend.backup(Path(path))
+        await (await self._root.journal()).backup(path)
 
     async def stop(self) -> None:
         """Start no more turns, let those that run drain, cancel the rest, and end the watches."""

@@ -9,6 +9,7 @@ import trio
 from coordinator_storage.future import Future
 
 from ..settings import Settings
+from .raised import unwrapped
 
 T = TypeVar("T")
 
@@ -24,10 +25,13 @@ async def run_detached(settings: Settings, fn: Callable[..., Awaitable[T]], *arg
         with scope:
             try:
                 outcome.set(await fn(*args))
-            except Exception as error:
-                outcome.fail(error)
-            except BaseException as error:  # Nothing may escape a system task.
-                outcome.fail(RuntimeError(f"ended by {type(error).__name__}"))
+            except BaseException as raised:  # Nothing may escape a system task.
+                error = unwrapped(raised)
+                outcome.fail(
+                    error
+                    if isinstance(error, Exception)
+                    else RuntimeError(f"ended by {type(error).__name__}")
+                )
 
     await trio.lowlevel.checkpoint_if_cancelled()
     trio.lowlevel.spawn_system_task(run, name="coordinator callback", context=settings.context.copy())

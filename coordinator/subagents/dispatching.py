@@ -203,6 +203,7 @@ class Subagents:
                 "task": [dispatch_id, name, plan.parent_key],
                 "root_route": plan.root_route,
                 "callers": plan.callers,
+                "parent_submission": plan.submission_id,
             },
             hop_count=plan.hop_count,
             lineage=Lineage(plan.parent_key, plan.root_key, plan.depth),
@@ -345,12 +346,13 @@ class Subagents:
 
     async def needs_result(self, origin: str) -> bool:
         """Say whether a settled task's result is still owed, or could be read by a replay of its parent."""
-        task = loads(origin).get("task")
-        if task is None or (dispatch := await self._journal.get(DISPATCHES, task[0])) is None:
+        facts = loads(origin)
+        if "task" not in facts:
             return False
-        if dispatch.closed_at is None:
+        dispatch = await self._journal.get(DISPATCHES, facts["task"][0])
+        if dispatch is not None and dispatch.closed_at is None:
             return True
-        parent = await self._journal.get(SUBMISSIONS, plan_of(dispatch).submission_id)
+        parent = await self._journal.get(SUBMISSIONS, facts["parent_submission"])
         return parent is not None and parent.settled_at is None
 
     async def is_spent(self, actor: SessionActor) -> bool:

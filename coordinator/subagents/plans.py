@@ -1,7 +1,7 @@
 """What a turn asks of its subagents, checked before anything starts."""
 
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import attrs
@@ -20,8 +20,12 @@ MAX_DEPTH = 8
 MAX_TASKS = 256
 
 
-def _as_names(after: Sequence[str]) -> tuple[str, ...]:
-    return (after,) if isinstance(after, str) else tuple(after)
+def _as_names(after: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(after, str):
+        return (after,)
+    if not isinstance(after, Iterable):
+        raise InvalidInput(f"after must be a list of subtasks' names, not a {type(after).__name__}")
+    return tuple(after)
 
 
 @attrs.frozen

@@ -13,6 +13,7 @@ from coordinator_storage.outbox.debts import DEBT_BODIES, DEBTS, DebtRow
 from coordinator_storage.values import Json, clip, loads, to_ms
 
 from ..actors.detached import run_detached
+from ..actors.raised import describe
 from ..actors.runtime import Runtime
 from ..actors.timers import backoff
 from ..outbox.items import Outgoing, RetryAfter, Undeliverable, outgoing_fields
@@ -149,11 +150,11 @@ class Relay:
                 self._pause(sink.name, later.seconds)
             return await self._put_off(debt, later.seconds, f"the sink asked to wait {later.seconds} s")
         except Undeliverable as refusal:
-            return await self._bury(debt, str(refusal.reason))
+            return await self._bury(debt, describe(refusal)[1])
         except Exception as error:
             logger.warning("sink %r failed on item %s", sink.name, debt.debt_id, exc_info=True)
             timed_out = isinstance(error, trio.TooSlowError)
-            cause = "the sink timed out" if timed_out else f"{type(error).__name__}: {error}"
+            cause = "the sink timed out" if timed_out else ": ".join(describe(error))
             if sink.at_most_once:
                 return await self._bury(debt, f"uncertain: {cause}")
             now = runtime.environment.now_ms()

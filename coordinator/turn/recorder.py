@@ -18,6 +18,7 @@ from coordinator_storage.values import Json, check_name, digest
 
 from ..actors.actor import SessionActor
 from ..actors.attempt import Attempt
+from ..actors.raised import holds
 
 WAITS = ("ask", "sleep", "call")
 
@@ -49,12 +50,6 @@ class Frame:
 
 
 current_frame: ContextVar[Frame | None] = ContextVar("coordinator turn", default=None)
-
-
-def is_cancellation(error: BaseException) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return error.subgroup(trio.Cancelled) is not None
-    return isinstance(error, trio.Cancelled)
 
 
 class Recorder:
@@ -114,7 +109,7 @@ class Recorder:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 return await perform(call)
             except BaseException as error:
-                if attempt.cancel_reason is None and is_cancellation(error):
+                if attempt.cancel_reason is None and holds(error, trio.Cancelled):
                     attempt.post(on_cancel or record_cancelled, call)
                 raise
         finally:

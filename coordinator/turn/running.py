@@ -2,14 +2,16 @@
 
 import logging
 
+import trio
+
 from coordinator_storage.errors import InvalidInput
 from coordinator_storage.submissions.ledger import Verdict
 from coordinator_storage.submissions.records import Failure
 from coordinator_storage.values import clean_object, dumps, encode_json
 
 from ..actors.attempt import Attempt, Conclusion
-from .recorder import Recorder, current_frame, is_cancellation
-from .steps import describe
+from ..actors.raised import describe, holds
+from .recorder import Recorder, current_frame
 from .turn import Services, Turn
 
 logger = logging.getLogger("coordinator.handlers")
@@ -24,7 +26,7 @@ async def run_turn(services: Services, attempt: Attempt) -> Conclusion | None:
     try:
         value = await settings.agents[actor.agent_name].handler(turn)
     except BaseException as error:  # Even SystemExit is only this turn's failure.
-        if attempt.cancel_reason is not None or attempt.is_fenced or is_cancellation(error):
+        if attempt.cancel_reason is not None or attempt.is_fenced or holds(error, trio.Cancelled):
             return None
         logger.exception("the handler of submission %r in session %r raised", turn.submission_id, actor.key)
         return Conclusion(Verdict("failed", None, Failure("raised", *describe(error))))

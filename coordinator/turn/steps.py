@@ -10,28 +10,28 @@ import trio
 
 from coordinator_storage.errors import InvalidInput, ReplayMismatch, StaleAttempt, StepFailed, StepInterrupted
 from coordinator_storage.turns.calls import CallRow
-from coordinator_storage.values import Json, Limits, clean_json, clip, dumps, encode_json, loads_optional
+from coordinator_storage.values import (
+    Json,
+    Limits,
+    check_integer,
+    check_seconds,
+    clean_json,
+    dumps,
+    encode_json,
+    loads_optional,
+    show,
+)
 
+from ..actors.raised import ErrorTypes, describe, holds
 from ..actors.timers import backoff
 from ..audience import Reset
+from ..settings import check_callable
 from .recorder import Frame, Recorder, current_frame
 
 logger = logging.getLogger("coordinator")
 
-ERROR_BYTES = 4096
-
+_NEVER_RECORDED = (StaleAttempt, ReplayMismatch)
 _ARGUMENT_LIMITS = Limits(message_bytes=128 * 2**20)
-
-
-def describe(error: BaseException) -> tuple[str, str]:
-    """The type and the storable text of an exception, seen through any group that holds it alone."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    try:
-        text = str(error)
-    except Exception:
-        text = "its text could not be read"
-    return type(error).__name__, clip(text, ERROR_BYTES)
 
 
 def _comparable(argument: object) -> Json:
@@ -51,8 +51,20 @@ class Step:
     once: bool
     timeout: float | None
     retries: int
-    retry_on: type[BaseException] | tuple[type[BaseException], ...]
+    retry_on: ErrorTypes
     _cause: Exception | None = None
+
+    def __attrs_post_init__(self) -> None:
+        check_callable(self.fn, "a step's fn")
+        if self.timeout is not None:
+            self.timeout = check_seconds(self.timeout, "timeout")
+        if check_integer(self.retries, "retries") and self.once:
+            raise InvalidInput("a step with once=True never runs twice, so it takes no retries")
+        for kind in self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,):
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise InvalidInput(
+                    f"retry_on must be an exception class or a tuple of them, not {show(kind)}"
+                )
 
     async def run(self) -> Json:
         record = await self.recorder.run(
@@ -86,7 +98,7 @@ class Step:
         except Exception as error:
             # An error that our own cancellation provoked says nothing about the step.
             is_cancelled = trio.current_effective_deadline() <= trio.current_time()
-            if isinstance(error, StaleAttempt | ReplayMismatch) or (attempt.cancel_reason and is_cancelled):
+            if holds(error, _NEVER_RECORDED) or (attempt.cancel_reason and is_cancelled):
                 raise
             self._cause = error
             call.status, call.result = "failed", dumps(describe(error))
@@ -104,11 +116,10 @@ class Step:
                 with nullcontext() if self.timeout is None else trio.move_on_after(self.timeout):
                     return await self.fn(*self.args)
                 raise TimeoutError(f"it took more than {self.timeout} s")
-            except (StaleAttempt, ReplayMismatch):
-                raise
             except Exception as error:
                 failures += 1
-                if failures > self.retries or not isinstance(error, self.retry_on or Exception):
+                is_retried = holds(error, self.retry_on or Exception) and not holds(error, _NEVER_RECORDED)
+                if failures > self.retries or not is_retried:
                     raise
             actor, submission_id = attempt.actor, attempt.row.submission_id
             logger.info("step %r of submission %r failed, and is retried", self.name, submission_id)

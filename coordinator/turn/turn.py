@@ -18,7 +18,6 @@ from coordinator_storage.turns.calls import CallRow, derive_id, question_of
 from coordinator_storage.values import (
     Cleaner,
     Json,
-    check_integer,
     check_seconds,
     clean_json,
     dumps,
@@ -171,11 +170,6 @@ class Turn:
         A step that a crash cuts short runs again, unless `once` is set. `timeout` is for each try,
         and `retries` are for the exceptions in `retry_on`, or for any if that is empty.
         """
-        check_callable(fn, "a step's fn")
-        if timeout is not None:
-            check_seconds(timeout, "timeout")
-        if retries and check_integer(retries, "retries") and once:
-            raise InvalidInput("a step with once=True never runs twice, so it takes no retries")
         return await Step(self._recorder, name, fn, args, once, timeout, retries, retry_on).run()
 
     async def post(self, name: str, data: Json, *, to: Route | None = None) -> None:

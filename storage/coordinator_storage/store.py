@@ -77,9 +77,7 @@ class Store:
 
     async def backup(self, path: Database) -> None:
         """Write a consistent copy to a new SQLite file."""
-        journal = await self._source()
-        await journal.flush()
-        await journal.backend.backup(Path(path))
+        await (await self._source()).backup(path)
 
 
 @asynccontextmanager

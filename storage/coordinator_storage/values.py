@@ -8,6 +8,7 @@ import enum
 import hashlib
 import math
 import reprlib
+import sys
 from typing import Any, Final, TypeAlias
 
 import attrs
@@ -53,6 +54,8 @@ def check_integer(value: object, what: str, *, least: int = 0, most: int = MAX_I
 def check_seconds(value: object, what: str, *, positive: bool = False) -> float:
     if not isinstance(value, int | float) or isinstance(value, bool) or not value >= 0:
         raise InvalidInput(f"{what} must be a number of seconds, zero or more, not {show(value)}")
+    if value > sys.float_info.max and isinstance(value, int):
+        raise InvalidInput(f"{what} is too large a number of seconds; for no limit, pass math.inf")
     if positive and not value:
         raise InvalidInput(f"{what} must be more than zero seconds")
     return value

@@ -4,7 +4,9 @@ A `Journal` lives until its first failed commit. After that nobody knows what th
 its owner throws away all that it had in memory and starts a new one.
 """
 
+import os
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -161,6 +163,12 @@ class Journal:
             )
             after = ((query.order, "<" if query.descending else ">", position),)
             await trio.lowlevel.checkpoint()
+
+    async def backup(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+            raise InvalidInput("a backup's target must be the path of a new file")
+        await self.flush()
+        await self.backend.backup(Path(path))
 
     # Reading what is current
 

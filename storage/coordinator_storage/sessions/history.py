@@ -1,6 +1,6 @@
 """Reading a session's history."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from typing import get_args
 
 import attrs
@@ -30,7 +30,7 @@ class Entry:
 def check_kinds(kinds: Collection[str] | None) -> tuple[str, ...] | None:
     if kinds is None:
         return None
-    wanted = (kinds,) if isinstance(kinds, str) else tuple(kinds)
+    wanted = tuple(kinds) if isinstance(kinds, list | tuple | Set) else (kinds,)
     for kind in wanted:
         if kind not in get_args(EntryKind):
             raise InvalidInput(f"{kind!r:.60} is not a kind of entry; use {', '.join(get_args(EntryKind))}")

@@ -1,0 +1,33 @@
+"""Making sense of what the host's code raises, which a nursery may have wrapped in a group."""
+
+from typing import TypeAlias
+
+from coordinator_storage.values import clip
+
+ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
+
+_TEXT_BYTES = 4096
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """See through any groups that hold one exception alone."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def holds(error: BaseException, types: ErrorTypes) -> bool:
+    """Like `isinstance`, but it looks inside groups."""
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(types) is not None
+    return isinstance(error, types)
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """The exception's type, and its text in a form that can be stored."""
+    error = unwrapped(error)
+    try:
+        text = str(error)
+    except Exception:
+        text = "its text could not be read"
+    return type(error).__name__, clip(text, _TEXT_BYTES)
