@@ -23,6 +23,13 @@ _LEFTOVERS = {
     "a stray payload": """submission_id from payloads
         except select submission_id from submissions except select submission_id from delayed""",
     "no payload": "submission_id from submissions except select submission_id from payloads",
+    "a stray entry": """submission_id from history where kind in ('input', 'settlement')
+        except select submission_id from submissions""",
+    "a stray state": """session_key from states
+        except select session_key from sessions where deleted_at is null""",
+    "a miscounted instance": """uid from instances as i where session_count != (select count(*)
+        from sessions as s where (s.agent, s.id, s.uid) = (i.agent, i.id, i.uid) and deleted_at is null)""",
+    "a session of no instance": "uid from sessions where deleted_at is null except select uid from instances",
     "a stray recorded call": "submission_id from calls except select submission_id from submissions",
 }
 
@@ -44,7 +51,7 @@ class Audit:
     def findings(self) -> Iterator[Finding]:
         for (complaint,) in self._file.execute("pragma integrity_check").fetchall():
             if complaint != "ok":
-                yield "integrity", complaint
+                yield "integrity", str(complaint)
         for row in self._file.execute(f"select {', '.join(_COLUMNS)} from submissions"):
             self._rows[row[0]] = dict(zip(_COLUMNS, row, strict=True))
         self._deleted = set(

@@ -69,9 +69,15 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def run_repeatably(
-    main: Callable[[], Awaitable[None]], seed: int, clock: Clock, on_stall: Callable[[Stalled], None]
+    main: Callable[[], Awaitable[None]],
+    seed: int,
+    clock: Clock,
+    on_breakdown: Callable[[BaseException], None],
 ) -> None:
-    """Run `main` under trio, the same way each time. If it stalls, say so, and then abandon its tasks."""
+    """Run `main` under trio, the same way each time.
+
+    If it stalls or a system task raises, say so, and then abandon the tasks that are left.
+    """
     tasks: list[set[trio.lowlevel.Task]] = []
 
     async def keep_tasks_and_run() -> None:
@@ -82,9 +88,7 @@ def run_repeatably(
         try:
             trio.run(keep_tasks_and_run, clock=clock)
         except trio.TrioInternalError as error:
-            if not isinstance(error.__cause__, Stalled):
-                raise
-            on_stall(error.__cause__)
+            on_breakdown(error.__cause__ or error)
             for task in list(tasks[0]):
                 _unwind(task)
 

@@ -3,7 +3,7 @@
 The fault model: a write is visible at once, and safe only once its file has been synced. A power loss
 keeps any subset of the unsynced sectors, in any order, and may tear one or fill it with noise. An
 unsynced truncation may be undone, and a deleted file may come back until its folder is synced. A
-write may fail, whole or in part. A sync may fail, and leaves its writes unsynced. A full disk refuses
+read or a write may fail, the write half-way. A sync may fail, and leaves its writes unsynced. A full disk refuses
 to let a file grow.
 
 Left out, because SQLite does not claim to survive them: damage to synced data or to bytes beside a
@@ -83,6 +83,7 @@ class Disk:
         self.calls = 0
         self.before_call: Callable[[Call, FileName], bool] | None = None
         """Told of each call that changes the disk. It may crash the process, or return `False` to fail it."""
+        self.before_read: Callable[[], bool] | None = None
         self._deleted: dict[FileName, File] = {}
 
     def open(self, name: FileName) -> File:

@@ -12,7 +12,7 @@ from coordinator_storage.environment import Environment, Tuning
 from .determinism import log_uniform, stream
 from .injector import Injector
 from .machine import Life, Machine, current_lane
-from .points import FAULTS_AT, InjectedFault
+from .points import InjectedFault
 
 T = TypeVar("T")
 
@@ -79,10 +79,9 @@ class SimulatedEnvironment(Environment):
         trace = self._machine.trace
         trace.branches[point] += 1
         self._injector.tick()
-        kind = FAULTS_AT.get(point)
-        if kind and self._life.is_alive and self._injector.take(kind):
-            trace.fault(kind, f"at {point}", current_lane.get())
-            raise InjectedFault(f"a simulated {kind} at {point}")
+        if self._life.is_alive and (fault := self._injector.take_at(point)):
+            trace.fault(fault.kind, f"at {point}", current_lane.get())
+            raise InjectedFault(f"a simulated {fault.kind} at {point}")
 
     async def peek(self, fn: Callable[[], T]) -> T:
         """On Postgres a read lets other tasks run, before its snapshot and after, and can be cancelled."""

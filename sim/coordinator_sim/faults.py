@@ -13,7 +13,9 @@ from coordinator_storage import InvalidInput
 
 from .determinism import log_uniform, stream
 
-Moment: TypeAlias = Literal["tick", "delay", "disk call", "sync", "checkpoint", "recovery", "reopening"]
+Moment: TypeAlias = Literal[
+    "tick", "delay", "disk call", "sync", "checkpoint", "recovery", "reopening", "first sync"
+]
 
 _MOMENTS: dict[Moment, str] = {
     "tick": "at tick {tick}",
@@ -23,9 +25,10 @@ _MOMENTS: dict[Moment, str] = {
     "checkpoint": "at disk call {count} of checkpoints after tick {tick}",
     "recovery": "at disk call {count} of the next life after tick {tick}",
     "reopening": "{delay:.4f} s after the next open after tick {tick}",
+    "first sync": "at the first sync once reopened after tick {tick}",
 }
 _CRASH_MOMENTS: tuple[Moment, ...] = ("tick", "tick", "delay", "disk call", "disk call", "sync", "checkpoint")
-_AFTERSHOCK_MOMENTS: tuple[Moment, ...] = ("recovery", "reopening")
+_AFTERSHOCK_MOMENTS: tuple[Moment, ...] = ("recovery", "recovery", "reopening", "first sync")
 _UNKNOWN_SPAN_TICKS = 2000
 
 CRASHES = ("kill", "power_loss")
@@ -65,6 +68,7 @@ class Faults:
     power_loss: float = 5
     restart: float = 2
     disk_full: float = 1
+    read_error: float = 1
     write_error: float = 1
     sync_error: float = 1
     slow_commit: float = 1
@@ -121,7 +125,10 @@ def draw_schedule(faults: Faults, seed: int, lease: float) -> tuple[Fault, ...]:
         tick = source.uniform(1, faults.span) if faults.span else log_uniform(source, 2, _UNKNOWN_SPAN_TICKS)
         fault = _draw_fault(source, kind, int(tick), _draw_seconds(source, kind, faults, lease))
         schedule.append(fault)
-        if kind in CRASHES and source.random() < 0.3:
+        if (kind, fault.moment) == ("kill", "sync") and "power_loss" in crashes:
+            # The next life can read a commit that is not yet safe.
+            schedule.append(attrs.evolve(fault, kind="power_loss", moment="first sync"))
+        elif kind in CRASHES and source.random() < 0.3:
             aftershock = _draw_fault(source, source.choice(crashes), fault.tick, 0.0)
             schedule.append(attrs.evolve(aftershock, moment=source.choice(_AFTERSHOCK_MOMENTS)))
     return tuple(sorted(schedule[:wanted], key=lambda fault: fault.tick))

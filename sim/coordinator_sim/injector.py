@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import attrs
@@ -10,6 +10,7 @@ import attrs
 from .disk import DATABASE, Call, FileName
 from .faults import CRASHES, Fault
 from .machine import Machine
+from .points import FAULTS_AT
 
 _DISK_ERRORS = {"write_error": "write", "sync_error": "sync"}
 
@@ -53,7 +54,7 @@ class Injector:
         self._traps = [trap for trap in self._traps if trap.fault.outlasts_calm]
         self._after_reopening.clear()
         self.ready.clear()
-        self._machine.disk.is_full = False
+        self._machine.disk.is_full, self._machine.disk.before_read = False, None
 
     def tick(self) -> None:
         self.ticks += 1
@@ -63,25 +64,33 @@ class Injector:
     def take(self, kind: str) -> Fault | None:
         return self.ready[kind].pop(0) if self.ready.get(kind) else None
 
+    def take_at(self, point: str) -> Fault | None:
+        """The fault to raise at a named point, if one is ready for it."""
+        ready = self.ready.get(FAULTS_AT.get(point, ""))
+        for fault in ready or ():
+            # Half of the actor crashes wait for a rare point, where more is under way.
+            if point != "actor.message" or fault.seed % 2:
+                self.ready[fault.kind].remove(fault)
+                return fault
+        return None
+
     def opened(self) -> None:
         while self._after_reopening:
-            self._strike_later(self._after_reopening.pop(0))
+            fault = self._after_reopening.pop(0)
+            self._arm(attrs.evolve(fault, moment="delay" if fault.moment == "reopening" else "sync"))
 
     def _arm(self, fault: Fault) -> None:
         match fault.moment:
             case "tick":
                 self._strike(fault)
             case "delay":
-                self._strike_later(fault)
-            case "reopening":
+                self._machine.clock.call_later(fault.delay, partial(self._strike, fault))
+            case "reopening" | "first sync":
                 self._after_reopening.append(fault)
             case "sync":
                 self._set_trap(fault, 1)
             case _:
                 self._set_trap(fault, fault.count)
-
-    def _strike_later(self, fault: Fault) -> None:
-        self._machine.clock.call_later(fault.delay, partial(self._strike, fault))
 
     def _strike(self, fault: Fault) -> None:
         machine = self._machine
@@ -93,6 +102,8 @@ class Injector:
             machine.request_restart(skip_drain=fault.seed % 3 == 0)
         elif fault.kind in _DISK_ERRORS:
             self._set_trap(fault, fault.count if fault.kind == "write_error" else 1 + fault.seed % 2)
+        elif fault.kind == "read_error":
+            machine.disk.before_read = partial(self._before_read, iter(range(fault.count - 1)))
         elif fault.kind == "disk_full":
             machine.trace.fault(fault.kind, f"for {fault.seconds:.3f} s")
             machine.disk.is_full = True
@@ -113,6 +124,13 @@ class Injector:
             machine.trace.faults["crash_in_recovery"] += 1
         if life.is_alive or fault.kind == "power_loss":
             machine.crash(fault.kind, random.Random(fault.seed), detail)
+
+    def _before_read(self, sound_reads: Iterator[int]) -> bool:
+        if next(sound_reads, None) is not None:
+            return True
+        self._machine.disk.before_read = None
+        self._machine.trace.fault("read_error")
+        return False
 
     def _set_trap(self, fault: Fault, calls: int) -> None:
         self._traps.append(_Trap(fault, calls, len(self._machine.lives)))

@@ -2,6 +2,18 @@
 
 FAULTS_AT = {
     "actor.message": "actor_crash",
+    "actor.retired": "actor_crash",
+    "head.aborted": "actor_crash",
+    "recovery.abort": "actor_crash",
+    "recovery.excused_restart": "actor_crash",
+    "recovery.exhausted": "actor_crash",
+    "recovery.finalize": "actor_crash",
+    "recovery.lease_lapsed": "actor_crash",
+    "recovery.requeue": "actor_crash",
+    "recovery.resume": "actor_crash",
+    "recovery.timed_out": "actor_crash",
+    "settle.unread_joins": "actor_crash",
+    "turn.parked": "actor_crash",
     "attempt.ending": "lost_attempt",
     "supervisor.janitor": "supervisor_crash",
     "supervisor.leases": "supervisor_crash",

@@ -10,6 +10,7 @@ import trio
 from coordinator import Coordinator, open_coordinator
 from coordinator_storage import Closed, Store, Unavailable, open_store
 
+from .asyncio_loop import open_asyncio_life
 from .determinism import log_uniform, stream
 from .environment import Hardware, SimulatedEnvironment
 from .injector import Injector
@@ -91,7 +92,7 @@ class Process:
         self._machine.fail("process", f"the process died of {error!r}", error)
 
     def _adapted(self, program: Program) -> AbstractAsyncContextManager[Program]:
-        return nullcontext(program)
+        return open_asyncio_life(program) if self._setup.handlers == "asyncio" else nullcontext(program)
 
     async def _serve(self, life: Life, environment: SimulatedEnvironment) -> None:
         async with self._adapted(self._setup.make_program()) as program:

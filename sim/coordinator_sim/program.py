@@ -46,8 +46,8 @@ class Setup:
 
     scenario: Scenario
     agents: Callable[[], Iterable[Agent]] = attrs.field(converter=_maker)
-    sinks: Callable[[], Iterable[Any]] = attrs.field(default=(), converter=_maker)
-    adapters: Callable[[], Iterable[Any]] = attrs.field(default=(), converter=_maker)
+    sinks: Callable[[], Iterable[Any]] = attrs.field(default=tuple, converter=_maker)
+    adapters: Callable[[], Iterable[Any]] = attrs.field(default=tuple, converter=_maker)
     daemon: Daemon | None = None
     handlers: Literal["trio", "asyncio"] = "trio"
     faults: Faults = attrs.field(factory=Faults)

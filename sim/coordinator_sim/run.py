@@ -104,9 +104,12 @@ class _Run:
                     machine.halt()
                     machine.clock.allow(_UNWINDING_READINGS)
 
-    def give_up(self, stall: Stalled) -> None:
-        """A stall after the end is only a handler that will not unwind."""
-        self._machine.fail("liveness", f"{self.stage} did not finish: {stall}")
+    def give_up(self, error: BaseException) -> None:
+        if isinstance(error, Stalled):  # After the end, that is only a handler that will not unwind.
+            self._machine.fail("liveness", f"{self.stage} did not finish: {error}")
+        else:
+            self._machine.is_judging = True
+            self._machine.fail("internal error", f"{sole_cause(error)!r} brought the event loop down", error)
 
     async def _play_in_time(self) -> None:
         with trio.move_on_after(self._setup.time_limit) as limit:

@@ -87,6 +87,8 @@ class _Handle:
     def xRead(self, amount: int, offset: int) -> Any:
         if not self._mount.is_attached:
             raise apsw.IOError("the process is dead")
+        if (before_read := self._mount.disk.before_read) is not None and not before_read():
+            raise apsw.IOError("simulated read error")
         return self._file.visible[offset : offset + amount]
 
     def xWrite(self, data: Any, offset: int) -> None:

@@ -1,19 +1,23 @@
 """Instances that are made, refused to strangers, deleted and made again, while their keys still dedupe."""
 
+import random
 from collections.abc import Awaitable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import trio
 
-from coordinator import Agent, Busy, Conflict, NotFound, Receipt, Session, Turn
+from coordinator import Agent, Busy, Conflict, NotFound, Overloaded, Receipt, Session, Turn
 
-from .feature import Feature
+from ..world import effect
+from .feature import Feature, Settings
 
 _AGENT = "deletable"
 
 
 async def _remember(turn: Turn) -> Any:
     await trio.sleep(0.05)
+    effect(turn.message.body)
     turn.state.setdefault("bodies", []).append(turn.message.body)
     return {"bodies": turn.state["bodies"], "tenant": turn.tenant, "initial": turn.initial_data}
 
@@ -22,11 +26,42 @@ class Deletion(Feature):
     branches = ("session deleted", "delete refused as busy")
     ticks = 40
 
+    def __init__(self, settings: Settings, source: random.Random) -> None:
+        super().__init__(settings, source)
+        self._tenant = source.choice((None, "acme"))
+        self._raced: list[str] = []
+
     def agents(self) -> Iterable[Agent]:
         return [Agent(_AGENT, _remember, max_attempts=100, timeout=1e7)]
 
     async def drive(self) -> None:
-        self._tenant = self.random.choice((None, "acme"))
+        await (self._race() if self.chance(0.4) else self._live_generations())
+
+    async def _race(self) -> None:
+        """Deletes beside sends, in two sessions of one instance. None may take a message that has not run."""
+        sessions = [self.world.hub.session(_AGENT, "raced", name) for name in ("left", "right")]
+
+        async def act(session: Session, body: str) -> None:
+            await trio.sleep(self.random.uniform(0, 0.3))
+            with suppress(Busy, NotFound, Overloaded):
+                if self.chance(0.5):
+                    await session.delete()
+                    return
+                receipt = await session.send(body)
+                self._raced.append(body)
+                await self.world.hub.wait(receipt.submission_id)
+                await session.delete()
+
+        await self.idle(0.3)
+        async with trio.open_nursery() as nursery:
+            for number in range(self.some(6, 10)):
+                nursery.start_soon(act, self.random.choice(sessions), f"raced {number}")
+
+    async def check(self) -> None:
+        for body in self._raced:
+            self.world.require(self.world.effects[body], "no receipt lost", f"{body!r} was deleted unread")
+
+    async def _live_generations(self) -> None:
         sessions = [self.world.hub.session(_AGENT, "one", name) for name in ("left", "right")]
         sessions = sessions[: self.some(1, 2)]
         old: dict[str, Receipt] = {}

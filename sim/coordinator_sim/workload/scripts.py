@@ -29,7 +29,9 @@ _ACTIONS = {
     "parallel_steps": 1,
     "compact": 1,
     "fail": 1,
-    "ignore_cancellation": 1,
+    "impatient_step": 1,
+    "impatient_take": 1,
+    "ignore_cancellation": 2,
     "hang": 0.3,
 }
 
@@ -155,6 +157,14 @@ class _Performance:
             nursery.start_soon(self.step, f"{name} left", seconds)
             nursery.start_soon(self.once, f"{name} right", seconds)
 
+    async def impatient_step(self, name: str, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await self.step(name, self._handler.feature.random.uniform(0.5, 1.5) * seconds)
+
+    async def impatient_take(self, name: str, seconds: float) -> None:
+        with trio.move_on_after(self._handler.feature.random.uniform(1, 1.1) * seconds):
+            await self.take(name, seconds)
+
     async def take(self, name: str, seconds: float) -> None:
         await sleep(seconds)
         ids = [message.submission_id or "" for message in await self._turn.take()]
@@ -184,7 +194,7 @@ class _Performance:
 
     async def ignore_cancellation(self, name: str, seconds: float) -> None:
         with trio.CancelScope(shield=True):
-            await sleep(seconds * 10)
+            await sleep(self._handler.feature.random.choice((1, 10, 100)) * min(seconds, 0.5))
             try:
                 await self.step(name, seconds)
             except StaleAttempt:

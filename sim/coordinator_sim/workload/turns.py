@@ -9,14 +9,14 @@ import apsw
 import attrs
 import trio
 
-from coordinator import Agent, Message, NotFound, Overloaded, Receipt, Session, Settlement
+from coordinator import Agent, Message, NotFound, Overloaded, Receipt, Session, Settlement, Submission
 
 from ..determinism import log_uniform
 from .feature import Feature, Settings
 from .scripts import Script, ScriptedFailure, ScriptedHandler, draw_script
 
 _COSTLY_FAULTS = ("kill", "power_loss", "actor_crash", "lost_attempt")
-_DISK_FAULTS = ("disk_full", "write_error", "sync_error")
+_DISK_FAULTS = ("disk_full", "read_error", "write_error", "sync_error")
 
 
 @attrs.define
@@ -74,6 +74,7 @@ class Turns(Feature):
         self._aborting: set[str] = set()
         """The sessions and the submissions whose abort has been asked for."""
         self._aborted_at: dict[str, float] = {}
+        self._glimpses: list[Submission] = []
 
     def agents(self) -> Iterable[Agent]:
         return [self._agent]
@@ -84,6 +85,7 @@ class Turns(Feature):
         async with trio.open_nursery() as self._nursery:
             for client in range(3):
                 self._nursery.start_soon(self._client, client, self.some(6, 12))
+            self._nursery.start_soon(self._observe)
 
     async def _client(self, client: int, requests: int) -> None:
         for request in range(requests):
@@ -98,6 +100,14 @@ class Turns(Feature):
                 await act(session, key)
             except Overloaded:
                 self.world.reached("backlog full")
+
+    async def _observe(self) -> None:
+        """What a read has shown must not be taken back, however soon the power fails."""
+        for _ in range(self.some(1, 4)):
+            await self.idle(0.2)
+            for id in list(self._sent)[-1:]:
+                if glimpse := await self.world.hub.get(id):
+                    self._glimpses.append(glimpse)
 
     def _message(self, key: str) -> Message:
         script = draw_script(self.random, self._longest_seconds)
@@ -163,6 +173,13 @@ class Turns(Feature):
                 if sent.settlement.answered_by is None:
                     self._check_turn(id, sent, sent.settlement)
         self._check_states()
+        for glimpse in self._glimpses:
+            if last := await self.world.hub.get(glimpse.submission_id):
+                stands = last.attempt_count >= glimpse.attempt_count and glimpse.outcome in (
+                    None,
+                    last.outcome,
+                )
+                self.world.require(stands, "nothing taken back", f"{glimpse} was shown, and became {last}")
         # The witness compares this with what was shown before, and with the file.
         await self.world.hub.session(self._agent.name, "hot").history(limit=10)
 
