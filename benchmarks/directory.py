@@ -18,7 +18,7 @@ import trio
 from coordinator import Agent, Coordinator, Turn, open_coordinator
 
 SENDS = 1000
-NAMED_AT_ONCE = 1000
+NAMED_AT_ONCE = 50
 
 
 async def ignore(turn: Turn) -> None:

@@ -87,6 +87,15 @@ async def test_held_mail_survives_a_restart_and_is_released_once(office, durable
         assert (office.got("bob"), await directory.held(bob.address)) == (["kept"], [])
 
 
+async def test_a_session_with_the_longest_address_can_hold_and_release(office, database):
+    async with office.open(database) as hub:
+        session = hub.session("bot", ":" * 256, "%" * 256)
+        await session.set_inbound("hold")
+        outcome = await office.tell(session.address)
+        assert len(await hub.directory.held(session.address)) == 1
+        assert (await hub.directory.release(session.address, outcome.message_id)).status == "delivered"
+
+
 async def test_the_hundred_and_first_hold_is_refused(office, database):
     async with office.open(database) as hub:
         bob = await office.named("bob")

@@ -7,6 +7,7 @@ import attrs
 
 from ..errors import InvalidInput
 from ..submissions.inputs import escape
+from ..values import show
 
 ObjectKind: TypeAlias = Literal["session", "agent"]
 
@@ -28,7 +29,7 @@ class Address:
             if str(address) == text:
                 return address
         raise InvalidInput(
-            f"{text!r:.100} is a malformed address; write session:<id> or agent:<session id>:<child id>, "
+            f"{show(text)} is a malformed address; write session:<id> or agent:<session id>:<child id>, "
             "with %25 for % and %3A for : inside an id"
         )
 

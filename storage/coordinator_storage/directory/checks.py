@@ -8,7 +8,16 @@ import cattrs
 
 from ..codec import from_json, to_json
 from ..errors import InvalidInput
-from ..values import Limits, check_integer, check_name, clean_json, json_deep_equal, utf8_size
+from ..values import (
+    Limits,
+    check_integer,
+    check_name,
+    check_text,
+    clean_json,
+    json_deep_equal,
+    show,
+    utf8_size,
+)
 from .addresses import Address, looks_like_address
 from .records import DirectoryEntry
 
@@ -20,9 +29,14 @@ _NAME_FIELDS = ("message_id", "name", "display_name", "tenant", "runtime_kind", 
 
 
 def check_address(address: str) -> str:
+    """For looking something up. A session's own address may be longer than a caller may store."""
+    return str(Address.parse(check_text(address, "an address")))
+
+
+def check_new_address(address: str) -> str:
     if isinstance(address, str) and utf8_size(address[: _ADDRESS_BYTES + 1], "an address") > _ADDRESS_BYTES:
         raise InvalidInput(f"an address is at most {_ADDRESS_BYTES} bytes; use shorter ids")
-    return str(Address.parse(address))
+    return check_address(address)
 
 
 def check_display_name(name: object, limits: Limits) -> str:
@@ -34,7 +48,7 @@ def check_display_name(name: object, limits: Limits) -> str:
 
 def check_moment(moment: object, what: str) -> datetime:
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
-        raise InvalidInput(f"{what} must be a datetime with a time zone, not {moment!r:.60}")
+        raise InvalidInput(f"{what} must be a datetime with a time zone, not {show(moment)}")
     if not 1 < moment.year < 9999:  # Moved to UTC, it must still be a datetime.
         raise InvalidInput(f"{what} must be in the years 2 to 9998")
     return moment
@@ -63,7 +77,7 @@ def _check_field(name: str, value: object, limits: Limits) -> None:
     elif type(value) is int and name != "selection":
         check_integer(value, name)
     elif isinstance(value, str) and name in _ADDRESS_FIELDS:
-        check_address(value)
+        check_new_address(value)
     elif isinstance(value, str) and name in _NAME_FIELDS:
         check_name(value, name, limits)
 

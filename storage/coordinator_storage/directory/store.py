@@ -10,7 +10,7 @@ from ..journal import JournalSource, Lookup, Query, Transaction
 from ..journal.tables import Read
 from ..values import Limits, check_name, clean_json
 from . import ledger
-from .checks import check_address, check_moment, clean_entry, clean_record
+from .checks import check_address, check_moment, check_new_address, clean_entry, clean_record
 from .pruning import prune_leases, prune_receipts
 from .records import (
     DeliveryRecord,
@@ -82,7 +82,7 @@ class CursorStore(_Part):
     async def set(self, address: str, cursor: str) -> None:
         if not isinstance(cursor, str):
             raise InvalidInput(f"a cursor must be a str, not a {type(cursor).__name__}")
-        row = CursorRow(check_address(address), clean_json(cursor, "the cursor", self._limits))
+        row = CursorRow(check_new_address(address), clean_json(cursor, "the cursor", self._limits))
         await self._change(lambda tx: tx.put(CURSORS, row))
 
     async def remove(self, address: str) -> None:
@@ -137,7 +137,7 @@ class DeliveryRecordStore(_Part):
     def _clean(self, record: DeliveryRecord) -> DeliveryRecord:
         record = clean_record(record, DeliveryRecord, self._limits)
         if record.claimed_by is not None:
-            check_address(record.message.to)
+            check_new_address(record.message.to)
         return record
 
     async def get(self, message_id: str) -> DeliveryRecord | None:
