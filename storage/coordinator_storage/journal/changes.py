@@ -42,7 +42,7 @@ class Batch:
     equals the original order, because a range delete also strikes out the rows merged before it.
     """
 
-    __slots__ = ("callbacks", "failures", "next", "number", "range_deletes", "rows")
+    __slots__ = ("_groups", "callbacks", "failures", "next", "number", "range_deletes", "rows")
 
     def __init__(self, number: int = 1) -> None:
         self.number = number
@@ -51,6 +51,8 @@ class Batch:
         self.callbacks: list[Callable[[], object]] = []
         self.failures: list[Callable[[BaseException], object]] = []
         self.next: Batch | None = None
+        self._groups: dict[Table[Any], dict[int, dict[object, dict[Values, None]]]] = {}
+        """For each column that a read has asked by, the keys of the rows that have had each value."""
 
     @property
     def is_empty(self) -> bool:
@@ -72,6 +74,9 @@ class Batch:
                     # Merged into one upsert, it would keep the deleted row's fixed columns.
                     self.range_deletes.append((table, table.having_key(key)))
                 rows[key] = values
+                if self._groups:
+                    for position, groups in self._groups.get(table, {}).items():
+                        groups.setdefault(values[position], {})[key] = None
             elif kind is _KEY:
                 rows[change] = None
             else:
@@ -94,8 +99,23 @@ class Batch:
             row = changed[read.key]
             return [] if row is None else [row]
         found = [row for row in found if row[: table.key_size] not in changed]
-        found += [row for row in changed.values() if row is not None and table.matches(row, read.where)]
+        rows = (changed[key] for key in self._candidates(table, read.where))
+        found += [row for row in rows if row is not None and table.matches(row, read.where)]
         return sorted(found, key=lambda row: table.pick(row, read.order), reverse=read.descending)
+
+    def _candidates(self, table: Table[Any], where: Sequence[Condition]) -> Iterable[Values]:
+        """Keys that may match. Without this, many readers in one batch would each pass over all its rows."""
+        changed = self.rows[table]
+        for column, op, value in where:
+            if op == "=" and isinstance(column, str):
+                position, by_position = table.position[column], self._groups.setdefault(table, {})
+                if position not in by_position:
+                    groups = by_position[position] = {}
+                    for key, row in changed.items():
+                        if row is not None:
+                            groups.setdefault(row[position], {})[key] = None
+                return by_position[position].get(value, ())
+        return changed
 
 
 def _struck(table: Table[Any], rows: dict[Values, Values | None], where: Sequence[Condition]) -> list[Values]:
