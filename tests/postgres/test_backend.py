@@ -12,6 +12,7 @@ from coordinator_storage.journal.postgres import statements
 from coordinator_storage.journal.postgres.connection import statement
 from coordinator_storage.journal.postgres.encoding import head_bytes
 from coordinator_storage.schema import SCHEMA as REAL_SCHEMA
+from coordinator_storage.sessions.tables import SESSIONS
 
 from ..postgres_server import execute
 from .notes import NOTES, SCHEMA, Note, batch_of, connected, titles
@@ -33,6 +34,7 @@ TEXTS = [
     "\uffff",
     "😀",
 ]
+LIVE = ("deleted_at", "is", None)
 PAGES = [None, 0, -1, 7, 2**53, -(2**63)]
 
 
@@ -130,16 +132,32 @@ async def test_plans_made_on_empty_tables_use_the_index_that_a_query_names(postg
                 first, *rest = index.columns
                 value = 1 if table.columns[table.position[first]].is_integer else "x"
                 where = [(first, "=", value), *filter(None, [index.where])]
-                sql, parameters = statements.select(Query(table, where, tuple(rest), limit=5))
+                sql, parameters = statements.select(
+                    Query(table, where, tuple(rest), limit=5, index=index.name)
+                )
                 (plan,) = await backend._writer.run([(f"explain {sql}", parameters)])
                 assert f"Index Scan using {index.name} " in str(plan) and "Sort" not in str(plan)
 
 
-async def test_a_few_rows_are_sorted_rather_than_found_by_walking_a_whole_table(postgres_database):
-    where = [("page", "is not", None), ("page", ">=", 1), ("page", "<", 3)]
-    sql, parameters = statements.select(Query(NOTES, where, NOTES.key, index="notes_by_page"))
-    async with connected(postgres_database) as backend:
-        assert "using notes_by_page " in str(await backend._writer.run([(f"explain {sql}", parameters)]))
+@pytest.mark.parametrize(
+    ("query", "index", "sorts"),
+    [
+        (Query(SESSIONS, [("session_key", "=", "k"), LIVE]), "sessions_by_primary_key", False),
+        (Query(SESSIONS, [LIVE], SESSIONS.key, limit=5), "sessions_by_primary_key", False),
+        (Query(SESSIONS, [LIVE, ("tenant", "is", None)], SESSIONS.key, limit=5), "sessions_by_tenant", False),
+        (Query(SESSIONS, [LIVE, ("tenant", ">", "t")], SESSIONS.key), "sessions_by_tenant", True),
+        (
+            Query(SESSIONS, [("parent_key", "=", "k")], index="sessions_by_parent"),
+            "sessions_by_parent",
+            False,
+        ),
+    ],
+)
+async def test_no_other_index_tempts_the_planner_into_walking_a_table(postgres_server, query, index, sorts):
+    sql, parameters = statements.select(query)
+    async with connected(postgres_server.emptied_database(), schema=REAL_SCHEMA) as backend:
+        plan = str(await backend._writer.run([(f"explain {sql}", parameters)]))
+    assert f"using {index} " in plan and ("Sort" in plan) == sorts
 
 
 async def test_a_batch_too_big_for_one_statement_is_still_one_commit(postgres_database, monkeypatch):

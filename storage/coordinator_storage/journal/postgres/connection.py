@@ -33,7 +33,7 @@ _SETTINGS = {
     "lock_timeout": "0",
     "idle_session_timeout": "0",
     "idle_in_transaction_session_timeout": "0",
-    # Every statement is written for an index. A plan made while a table is small must stay good.
+    # Every statement is written for one index. A plan made while a table is small must stay good.
     "plan_cache_mode": "force_generic_plan",
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",

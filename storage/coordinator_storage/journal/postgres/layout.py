@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import IncompatibleDatabase
-from ..sql import render_conditions
 from ..tables import Schema, Table
 from .address import Address
 from .connection import Connection, Refused, Statement, statement
-from .statements import compared, type_of
+from .indexes import definition, every_index, primary_key
+from .statements import type_of
 
 _ALREADY_CREATED = {"23505", "42P06", "42P07", "42710"}
 
@@ -54,14 +54,13 @@ end $$"""
 
 
 def _index_names(table: Table[Any]) -> list[str]:
-    return [f"{table.name}_by_primary_key", *(index.name for index in table.indexes)]
+    return [index.name for index in every_index(table)]
 
 
 def _create_indexes(table: Table[Any]) -> Iterator[str]:
-    yield f'create unique index "{_index_names(table)[0]}" on "{table.name}" ({compared(table, *table.key)})'
-    for index in table.indexes:
-        partial = f" where {render_conditions([index.where])[0]}" if index.where else ""
-        yield f'create index "{index.name}" on "{table.name}" ({compared(table, *index.columns)}){partial}'
+    for index in every_index(table):
+        kind = "unique index" if index == primary_key(table) else "index"
+        yield f'create {kind} "{index.name}" on "{table.name}" {definition(table, index)}'
 
 
 def _create_table(table: Table[Any]) -> str:
