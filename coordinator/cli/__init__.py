@@ -11,7 +11,9 @@ from .demo.command import demo
 from .inspecting import COMMANDS
 from .serve import serve
 
-_SERVER_URL = re.compile(r"(postgres(?:ql)?(?:\+\w+)?:/+)[^\s/].*?(?=[)'\"]*\.?(?:\s|$))", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(postgres[\w+]*:/+(?=[^\s/])|://(?=\S*@)|password=)\S+?(?=[)'\".]*(?:\s|$))", re.IGNORECASE
+)
 
 
 class _Group(click.Group):
@@ -21,7 +23,7 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except click.ClickException as error:
-            vars(error)["message"] = _SERVER_URL.sub(r"\1...", error.message)
+            vars(error)["message"] = _SECRET.sub(r"\1...", error.message)
             raise
 
 

@@ -85,7 +85,8 @@ class Owner:
 
 def _left_at(head: SubmissionRow) -> int:
     """The last time at which the row is known to have been attended to."""
-    return max(head.accepted_at, head.started_at or 0, head.lease_expires_at)
+    clock_stopped_at = 0 if head.time_left_ms is None else head.timeout_at - head.time_left_ms
+    return max(head.accepted_at, head.started_at or 0, head.lease_expires_at, clock_stopped_at)
 
 
 def explain_head(

@@ -26,6 +26,8 @@ async def pages(journal: Journal, query: Query[Any], size: int | None = None) ->
         attrs.evolve(query, limit=size),
         attrs.evolve(query, limit=1, descending=not query.descending, columns=query.order),
     )
+    # Given two lower bounds, a database may seek to the looser one, and scan from there for every page.
+    filters = [one for one in query.where if (one[0],) != query.order or one[1] not in ("<", ">")]
     while page:
         yield page
         position = _position(query, page[-1])
@@ -37,7 +39,7 @@ async def pages(journal: Journal, query: Query[Any], size: int | None = None) ->
             (query.order, ">=" if query.descending else ">", after),
             (query.order, "<" if query.descending else "<=", before),
         ]
-        page = await journal.select(attrs.evolve(query, where=[*query.where, *rest], limit=size))
+        page = await journal.select(attrs.evolve(query, where=[*filters, *rest], limit=size))
         if page and (_position(query, page[-1]) > position) == query.descending:
             raise Unavailable(f"the table {query.table.name} is damaged: its rows are out of order")
 
