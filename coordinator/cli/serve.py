@@ -11,8 +11,6 @@ from typing import Any, Literal
 
 import click
 
-from coordinator_storage.journal.opening import is_postgres
-
 from .. import Agent, CoordinatorError, Limits, Sink
 
 _TOKEN_VARIABLE = "COORDINATOR_TOKEN"
@@ -127,7 +125,7 @@ def _find_token(path: Path | None, database: str) -> str:
     if path is None and _TOKEN_VARIABLE in os.environ:
         return check_token(os.environ[_TOKEN_VARIABLE], f"${_TOKEN_VARIABLE}")
     if path is None:
-        has_file = database != ":memory:" and not is_postgres(database)
+        has_file = database != ":memory:" and "://" not in database
         path = Path(f"{database}.token" if has_file else "coordinator.token")
     try:
         token = load_token(path)

@@ -133,3 +133,20 @@ async def test_a_stream_whose_client_stops_reading_is_dropped(autojump_clock):
         with trio.fail_after(100):
             await create_app(hub, token=TOKEN)(scope_of("GET", "/sessions/echo/a/events"), receive, send)
         assert trio.current_time() >= 60
+
+
+async def test_a_refusal_finishes_on_a_server_whose_queue_of_unread_body_is_full(autojump_clock):
+    queue, unread = trio.open_memory_channel(1)
+    queue.send_nowait({"type": "http.request", "body": b"x", "more_body": True})
+    statuses = []
+
+    async def send(message):
+        if message["type"] == "http.response.start":
+            statuses.append(message["status"])
+        else:
+            await queue.send({"type": "http.disconnect"})  # As hypercorn does at a response's end.
+
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        with trio.fail_after(1):
+            await create_app(hub, token="another")(scope_of("POST", "/metrics"), unread.receive, send)
+    assert statuses == [401]

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -139,6 +140,17 @@ def test_an_approval_survives_a_kill_and_nothing_is_done_twice(tmp_path, model):
         "tool",
         "assistant",
     ]
+
+
+def test_ctrl_c_in_mid_reply_loses_nothing(tmp_path, model):
+    for runs in (1, 2):
+        with run_chat(tmp_path, model) as chat:
+            if runs == 1:
+                chat.type("ramble")
+            eventually(lambda runs=runs: len(model.requests) == runs)
+            chat.process.send_signal(signal.SIGINT)
+            assert chat.process.wait(PATIENCE_SECONDS) == 0
+    assert model.requests == [[{"role": "user", "content": "ramble"}]] * 2
 
 
 def test_it_has_no_default_endpoint(tmp_path):
