@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/has-core
 	$(BIN)/coordinator demo
@@ -15,6 +15,9 @@ lint: .venv/has-test .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: .venv-bench/has-bench
+	.venv-bench/bin/python -m benchmarks
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -24,4 +27,10 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[$*]'
+	touch $@
+
+# The peers and all that they depend on stay out of the environment that the tests run in.
+.venv-bench/has-bench: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q -e '.[bench]'
 	touch $@

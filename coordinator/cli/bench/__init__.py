@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from coordinator import Agent, CoordinatorError, open_coordinator
-from coordinator_storage.journal.opening import is_postgres
 
 from .echo import echo, run_client
 from .floor import measure_floor
@@ -57,7 +56,7 @@ def bench(
     The floor is bare SQLite writing the rows of as many turns, 256 to a commit, on the same disk
     (for Postgres, in a temporary folder).
     """
-    namespace = f"bench_{secrets.token_hex(4)}" if database and is_postgres(database) else None
+    namespace = f"bench_{secrets.token_hex(4)}" if database and "://" in database else None
     parent = None if database in (None, ":memory:") or namespace else _folder_of_new_file(Path(str(database)))
     try:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:

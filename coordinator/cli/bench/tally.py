@@ -21,6 +21,7 @@ class Tally:
 
     count: float = math.inf
     seconds: float = math.inf
+    first: int = 0
     taken: int = attrs.field(default=0, init=False)
     latencies: list[float] = attrs.field(factory=list, init=False)
     _started_at: float = attrs.field(default=0.0, init=False)
@@ -33,7 +34,7 @@ class Tally:
         elif self.taken >= self.count or perf_counter() - self._started_at >= self.seconds:
             return None
         self.taken += 1
-        return self.taken
+        return self.first + self.taken - 1
 
     def record(self, sent_at: float, body: str, echo: object) -> None:
         if echo != body:

@@ -1,0 +1,1 @@
+"""Each contender's `measure` runs one workload and returns its figures."""

@@ -1,0 +1,103 @@
+"""A file with a long past: a thousand real turns, copied in SQL under new ids, sessions and times."""
+
+import os
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+import trio
+
+from coordinator import Agent, open_coordinator
+from coordinator.cli.bench.echo import echo, run_client
+from coordinator.cli.bench.tally import Tally
+
+from ..contenders import ours
+from ..trial import Figures
+from .checks import require
+
+_SESSIONS = 100
+_TURNS_EACH = 10
+TEMPLATE_TURNS = _SESSIONS * _TURNS_EACH
+_TICK_MS = 4295  # An id begins with eight hex digits of time, which count in units of 2**32 ns.
+
+
+def session_id(copy: int, number: int) -> str:
+    return f"copy{copy:06}-{number}"
+
+
+def spread_ids(copies: int) -> list[str]:
+    """A hundred sessions, from all over the file."""
+    return [session_id(number * copies // _SESSIONS, number) for number in range(_SESSIONS)]
+
+
+async def _run_turns(path: Path, sessions: int) -> None:
+    async with open_coordinator(path, agents=[Agent("echo", echo)]) as hub, trio.open_nursery() as nursery:
+        for number in range(sessions):
+            tally = Tally(count=_TURNS_EACH, first=number * _TURNS_EACH)
+            nursery.start_soon(run_client, hub.session("echo", session_id(0, number)), tally, 200, False)
+
+
+def _copied(column: str) -> str:
+    """The SQL for this column in copy number `:copy`, which is `:age` ticks older than the template."""
+    renamed = f"""replace("{column}", 'copy000000', printf('copy%06d', :copy))"""
+    if column == "payload":
+        renamed = f"replace({renamed}, submission_id, {_copied('submission_id')})"
+        return (
+            f"replace({renamed}, payload ->> 'accepted_at', (payload ->> 'accepted_at') - :age * {_TICK_MS})"
+        )
+    if column == "submission_id":
+        return "older(submission_id, :age)"
+    if column == "sequence":
+        return f"sequence + :copy * {TEMPLATE_TURNS}"
+    if column.endswith("_at"):
+        return f'iif("{column}", "{column}" - :age * {_TICK_MS}, "{column}")'
+    return renamed if column in ("session_key", "id") else f'"{column}"'
+
+
+def _multiply(template: Path, path: Path, copies: int) -> None:
+    with closing(apsw.Connection(str(path))) as file:
+        file.create_scalar_function("older", lambda id, age: f"{int(id[:8], 16) - age:08x}{id[8:]}")
+        file.execute("pragma journal_mode=off; pragma synchronous=off; pragma cache_size=-65536").fetchall()
+        file.execute("attach ? as template", (str(template),))
+        statements = []
+        for (table,) in file.execute("select name from sqlite_schema where type = 'table'").fetchall():
+            columns = [name for (name,) in file.execute("select name from pragma_table_info(?)", (table,))]
+            if table != "counters":
+                values = ", ".join(map(_copied, columns))
+                statements.append(f'insert into main."{table}" select {values} from template."{table}"')
+        with file:
+            for copy in range(copies):
+                file.execute(";".join(statements), {"copy": copy, "age": copies - copy})
+            file.execute("insert into main.counters select name, value * ? from template.counters", (copies,))
+        settled = file.execute("select count(*) from main.submissions where settled_at is not null").get
+        require(settled, copies * TEMPLATE_TURNS, "the settled rows")
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
+
+
+async def _check_copies(path: Path, copies: int) -> None:
+    async with open_coordinator(path, agents=[Agent("echo", echo)]) as hub:
+        for id in spread_ids(copies):
+            inputs = await hub.session("echo", id).history(kinds=["input"])
+            require(len(inputs), _TURNS_EACH, "the inputs of a copied session")
+            submission = await hub.get(inputs[0].submission_id)
+            require(submission.result, submission.input.message.body, "a copied echo")
+
+
+def fill(folder: Path, database: str, copies: int) -> Figures:
+    path = Path(database)
+    trio.run(_run_turns, folder / "template.db", _SESSIONS)
+    trio.run(_run_turns, path, 0)
+    _multiply(folder / "template.db", path, copies)
+    trio.run(_check_copies, path, copies)
+    return {"turns": copies * TEMPLATE_TURNS, "file_mib": path.stat().st_size / 2**20}
+
+
+def create(folder: Path, database: str) -> Figures:
+    """An empty file that has its tables, so that the time to open it does not include making them."""
+    trio.run(_run_turns, Path(database), 0)
+    return {}
+
+
+def measure(folder: Path, database: str, copies: int, seconds: float) -> Figures:
+    return ours.measure(folder, "sessions-100", seconds, database, spread_ids(copies))
