@@ -73,6 +73,8 @@ class Attempt:
         self.loose_waits = 0
         """Those of them that wait for another submission."""
         self.is_concurrent = False
+        self.keeps_time = False
+        """Whether it has put a timeout of its own around a wait, which only its task can enforce."""
         self.may_run = True
         """Whether it has a slot, and the journal knows that it is awake."""
         self.pauses = 0

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from coordinator_storage.journal import Transaction
 from coordinator_storage.submissions import recovery
+from coordinator_storage.submissions.tables import Excuse
 from coordinator_storage.turns.calls import CALLS, CallRow, CallStatus
 
 from .attempt import Attempt
@@ -45,7 +46,7 @@ def _pause(actor: "SessionActor", attempt: Attempt) -> None:
         _unpark(actor, attempt)
     elif not attempt.is_concurrent:
         _park(actor, attempt)
-    elif attempt.row.excuse != "parked" and runtime.timers.callback_of(("quiet", attempt)) is None:
+    elif attempt.row.excuse != _excuse(attempt) and runtime.timers.callback_of(("quiet", attempt)) is None:
         runtime.timers.set(("quiet", attempt), _QUIET_SECONDS, partial(attempt.post, _park_if_quiet))
 
 
@@ -54,11 +55,16 @@ async def _park_if_quiet(actor: "SessionActor", attempt: Attempt) -> None:
         _park(actor, attempt)
 
 
+def _excuse(attempt: Attempt) -> Excuse:
+    """A handler with a timeout of its own is replayed at open, or that timeout would never fire."""
+    return "woken" if attempt.keeps_time else "parked"
+
+
 def _park(actor: "SessionActor", attempt: Attempt) -> None:
-    if attempt.row.excuse != "parked":
+    if attempt.row.excuse != _excuse(attempt):
         actor.runtime.environment.reached("turn.parked")
         tx = actor.begin()
-        actor.ledger.excuse(tx, attempt.row, "parked", attempt.stop_clock())
+        actor.ledger.excuse(tx, attempt.row, _excuse(attempt), attempt.stop_clock())
         actor.submit(tx)
         actor.runtime.leased.pop(attempt, None)
 

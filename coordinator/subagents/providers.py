@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from coordinator_storage.codec import from_json, to_json
+from coordinator_storage.codec import copy_record, from_json, to_json
 from coordinator_storage.completions.ledger import DispatchLedger
 from coordinator_storage.completions.records import (
     CompletionAbandonInput,
@@ -22,7 +22,7 @@ from coordinator_storage.errors import InvalidInput
 from coordinator_storage.journal import JournalSource, Lookup, Query, Transaction
 from coordinator_storage.sessions.tables import SESSIONS
 from coordinator_storage.submissions.inputs import split_session_key
-from coordinator_storage.values import Json, Limits, clean_json
+from coordinator_storage.values import Json, Limits
 
 from ..actors.actor import SessionActor
 from ..actors.admission import prepare_admission
@@ -73,7 +73,7 @@ class Providers(ProviderRegistry):
 
     async def notify(self, target: CompletionTarget) -> None:
         """Say that a provider of your own has something for `target`, so that it need not be polled for."""
-        clean_json(to_json(target), "the target", self._limits)
+        target = copy_record(target, CompletionTarget, self._limits)
         journal = await self._source()
         tx = journal.begin()
         self._collector().owe(tx, target)
@@ -129,9 +129,11 @@ class Collector:
     async def _collect_from(self, provider: CompletionProvider, target: CompletionTarget) -> None:
         """Once the notice is in our journal it cannot be lost, so the provider is acknowledged at once."""
         for listed in await self._ask(provider.list_recoverable, target):
-            intent = from_json(
-                clean_json(to_json(listed), "an intent", self._providers._limits), CompletionIntent
-            )
+            try:
+                intent = copy_record(listed, CompletionIntent, self._runtime.settings.limits)
+            except InvalidInput as error:
+                logger.warning("a provider's intent for session %r is skipped: %s", target.session_id, error)
+                continue
             if await self._runtime.call(target.session_id, self._admit, intent, False):
                 receipt = CompletionAppliedReceipt(
                     delivery_id=intent.delivery_id,
@@ -184,5 +186,9 @@ class Collector:
                     workspace_id=session.tenant or "default", session_id=session.session_key
                 )
                 for provider in self._providers._foreign():
-                    await self._collect_from(provider, target)
+                    try:
+                        await self._collect_from(provider, target)
+                    except Exception:
+                        journal.check()
+                        logger.warning("a provider failed for session %r", target.session_id, exc_info=True)
             await trio.sleep(_POLL_SECONDS)

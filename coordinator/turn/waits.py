@@ -1,9 +1,11 @@
 """Durable waits. `ask`, `sleep` and `call` are one recorded call that stays open until something ends it."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
 import attrs
+import trio
 
 from coordinator_storage.errors import NotFound
 from coordinator_storage.future import Future
@@ -38,6 +40,8 @@ class Wait:
     async def _perform(self, call: CallRow) -> CallRow:
         attempt = self.recorder.attempt
         ended: Future[CallRow] = Future()
+        if trio.current_effective_deadline() < math.inf:
+            attempt.keeps_time = True
         try:
             await attempt.call(self._open, call, ended)
             record = await ended.wait()

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import cattrs
 
-from .values import Json, dumps, loads
+from .errors import InvalidInput
+from .values import Json, Limits, clean_json, dumps, json_deep_equal, loads
 
 T = TypeVar("T")
 
@@ -28,3 +29,19 @@ def to_text(record: object) -> str:
 
 def from_text(text: str, record_type: type[T]) -> T:
     return from_json(loads(text), record_type)
+
+
+def copy_record(record: object, record_type: type[T], limits: Limits) -> T:
+    """Return a storable copy of a caller's record, or refuse one whose fields are not of their types."""
+    what = f"the {record_type.__name__}"
+    if not isinstance(record, record_type):
+        raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
+    try:
+        given = clean_json(to_json(record), what, limits)
+        copy = from_json(given, record_type)
+    except (cattrs.BaseValidationError, AttributeError, TypeError) as error:
+        raise InvalidInput(f"{what} is malformed: {'; '.join(cattrs.transform_error(error))}") from None
+    for name, stored in to_json(copy).items():
+        if not json_deep_equal(stored, given[name]):
+            raise InvalidInput(f"{what} has a value of the wrong type in {name}")
+    return copy

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import cattrs
-
-from ..codec import from_json, to_json
+from ..codec import copy_record, to_json
 from ..errors import Conflict, InvalidInput, NotFound
 from ..journal import Journal, JournalSource, Lookup, Transaction
-from ..values import Limits, check_integer, check_name, clean_json, json_deep_equal
+from ..values import Limits, check_integer, check_name
 from .ledger import DispatchLedger, prune_dispatches
 from .records import (
     CompletionAbandonInput,
@@ -56,19 +54,10 @@ class CompletionStore:
 
     def _clean(self, record: object, record_type: type[T]) -> T:
         """Return a copy of a record whose every field has its declared type, and can be stored."""
-        what = f"the {record_type.__name__}"
-        if not isinstance(record, record_type):
-            raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
         if isinstance(getattr(record, "expected_tasks", None), str):
             raise InvalidInput("expected_tasks must be a tuple of ids, not one string")
-        try:
-            value = clean_json(to_json(record), what, self._limits)
-            copy = from_json(value, record_type)
-        except (cattrs.BaseValidationError, AttributeError, TypeError) as error:
-            raise InvalidInput(f"{what} is malformed: {'; '.join(cattrs.transform_error(error))}") from None
+        copy = copy_record(record, record_type, self._limits)
         for name, item in to_json(copy).items():
-            if not json_deep_equal(item, value[name]):
-                raise InvalidInput(f"{what} has a value of the wrong type in {name}")
             if name.endswith("_at"):
                 check_integer(item, name)
             elif name in ("dispatch_id", "reservation_id", "publication_id"):
