@@ -18,7 +18,7 @@ from coordinator_storage.completions.records import (
 from coordinator_storage.completions.registry import ProviderRegistry
 from coordinator_storage.completions.store import CompletionStore
 from coordinator_storage.completions.tables import DISPATCHES, owed
-from coordinator_storage.errors import InvalidInput
+from coordinator_storage.errors import InvalidInput, Unavailable
 from coordinator_storage.journal import JournalSource, Lookup, Query, Transaction
 from coordinator_storage.sessions.tables import SESSIONS
 from coordinator_storage.submissions.inputs import split_session_key
@@ -119,8 +119,20 @@ class Collector:
         target = from_json(body, CompletionTarget)
         for intent in await self._providers._own.list_recoverable(target):
             await self._runtime.call(target.session_id, self._admit, intent, True)
+        if not await self._collect_foreign(target):
+            raise Unavailable("a provider failed, and will be asked again")
+
+    async def _collect_foreign(self, target: CompletionTarget) -> bool:
+        """Return whether every provider answered. One that fails holds up no other."""
+        all_answered = True
         for provider in self._providers._foreign():
-            await self._collect_from(provider, target)
+            try:
+                await self._collect_from(provider, target)
+            except Exception:
+                self._runtime.journal.check()
+                logger.warning("a provider failed for session %r", target.session_id, exc_info=True)
+                all_answered = False
+        return all_answered
 
     async def _ask(self, method: Callable[[Any], Any], argument: object) -> Any:
         with trio.fail_after(_PROVIDER_TIMEOUT_SECONDS):
@@ -185,10 +197,5 @@ class Collector:
                 target = CompletionTarget(
                     workspace_id=session.tenant or "default", session_id=session.session_key
                 )
-                for provider in self._providers._foreign():
-                    try:
-                        await self._collect_from(provider, target)
-                    except Exception:
-                        journal.check()
-                        logger.warning("a provider failed for session %r", target.session_id, exc_info=True)
+                await self._collect_foreign(target)
             await trio.sleep(_POLL_SECONDS)
