@@ -6,6 +6,8 @@ that task, and the caller waits to see how it ends, just as if it had awaited th
 
 import asyncio
 import contextvars
+import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -23,6 +25,10 @@ from .cancellation import hold_cancellation
 T = TypeVar("T")
 
 _LAST_CALLS_SECONDS = 1.0
+
+# A durable wait looks for a deadline around it, such as a step's timeout. Calls are shown one that never
+# comes, since the real one must reach them through the asyncio code in between, which may shield them.
+_deadline_shown = contextvars.ContextVar("coordinator deadline", default=math.inf)
 
 
 class _Crossing(Generic[T]):
@@ -45,7 +51,7 @@ class TrioCall(_Crossing[T]):
 
     def __init__(self, fn: Callable[[], Awaitable[T]]) -> None:
         super().__init__(fn)
-        self.scope = trio.CancelScope()
+        self.scope = trio.CancelScope(deadline=_deadline_shown.get())
         self.ended = asyncio.Event()
         self.on_end: list[Callable[[], object]] = [self.ended.set]
         self._context = contextvars.copy_context()
@@ -68,7 +74,10 @@ class _AsyncioCall(_Crossing[T]):
     def __init__(self, fn: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(fn)
         self._waiter: trio.lowlevel.Task | None = trio.lowlevel.current_task()
-        self.task = loop.create_task(self._run(), name="coordinator callback")
+        context = contextvars.copy_context()
+        if trio.current_effective_deadline() < math.inf:
+            context.run(_deadline_shown.set, sys.float_info.max)
+        self.task = loop.create_task(self._run(), name="coordinator callback", context=context)
         self.task.add_done_callback(self.release)
 
     async def _run(self) -> None:

@@ -214,10 +214,13 @@ class Translator:
             finally:
                 await calls.aclose()
 
-        inbound = agent.inbound
-        if inspect.iscoroutinefunction(inbound):
-            inbound = self.callback(inbound)
+        inbound = agent.inbound and self.callback(partial(_plain_or_async, agent.inbound))
         return attrs.evolve(agent, handler=handle, inbound=inbound)
+
+
+async def _plain_or_async(fn: Callable[..., Any], *args: object) -> Any:
+    answer = fn(*args)
+    return await answer if inspect.isawaitable(answer) else answer
 
 
 def _each(items: object, translate: Callable[[object], object]) -> object:

@@ -1,0 +1,317 @@
+"""Cancellation crosses the bridge both ways, and loses nothing on the way."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+
+import anyio
+import pytest
+
+from coordinator import Agent, Closed, Route, Sink, StaleAttempt, StepFailed
+from coordinator.aio import open_coordinator
+
+from .conftest import on_asyncio
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def echo(turn):
+    return turn.message.body
+
+
+async def run_turn(handler):
+    async with open_coordinator(":memory:", agents=[Agent("a", handler)]) as hub:
+        return await hub.wait((await hub.session("a", "1").send("go")).submission_id)
+
+
+@on_asyncio
+async def test_an_abort_reaches_the_step_and_then_the_handler_as_cancelled_error():
+    started, seen = asyncio.Event(), []
+
+    async def work():
+        try:
+            started.set()
+            await forever()
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.01)
+            seen.append("step")
+            raise
+
+    async def handler(turn):
+        try:
+            await turn.step("work", work)
+        except asyncio.CancelledError:
+            seen.append(turn.cancel_reason)
+            raise
+
+    async with open_coordinator(":memory:", agents=[Agent("a", handler)]) as hub:
+        receipt = await hub.session("a", "1").send("go")
+        await started.wait()
+        await hub.abort(receipt.submission_id)
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+        assert seen == ["step", "aborted"]
+
+
+@on_asyncio
+async def test_a_steps_own_timeout_cancels_its_function():
+    async def handler(turn):
+        with pytest.raises(StepFailed) as failure:
+            await turn.step("slow", forever, timeout=0.01)
+        return failure.value.type
+
+    assert (await run_turn(handler)).result == "TimeoutError"
+
+
+@pytest.mark.parametrize("kind", ["ask", "step"])
+@on_asyncio
+async def test_a_timeout_around_a_call_is_recorded_as_the_handlers_own_cancellation(path, kind):
+    runs, started, timed_out = [], asyncio.Event(), asyncio.Event()
+
+    async def work():
+        runs.append("work")
+        started.set()
+        await forever()
+
+    async def expire(timeout, turn):
+        while turn.attempt == 1 and not (started.is_set() or await turn.hub.questions()):
+            await asyncio.sleep(0)
+        timeout.reschedule(asyncio.get_running_loop().time() + 0.02)
+
+    async def handler(turn):
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                expiry = asyncio.create_task(expire(timeout, turn))
+                await (turn.ask("may", "?") if kind == "ask" else turn.step("work", work))
+        await expiry
+        await turn.step("after", asyncio.sleep, 0)
+        assert await turn.hub.questions() == []
+        if turn.attempt == 1:
+            timed_out.set()
+            await forever()
+        return "timed out twice"
+
+    async with open_coordinator(path, agents=[Agent("a", handler)], drain=0) as hub:
+        receipt = await hub.session("a", "1").send("go")
+        await timed_out.wait()
+    async with open_coordinator(path, agents=[Agent("a", handler)]) as hub:
+        assert (await hub.wait(receipt.submission_id)).result == "timed out twice"
+    assert runs == (["work"] if kind == "step" else [])
+
+
+@on_asyncio
+async def test_a_batch_is_either_returned_or_left_waiting_whenever_the_cancellation_comes():
+    async def handler(turn):
+        outcomes = []
+        for rounds in range(12):
+            await turn.session.send(f"m{rounds}")
+            batches = []
+
+            async def take_and_go_on(batches=batches):
+                batches.append(await turn.take())
+                await forever()
+
+            task = asyncio.create_task(take_and_go_on())
+            for _ in range(rounds):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
+            outcomes.append(bool(batches))
+            assert [m.body for m in (batches[0] if batches else await turn.take())] == [f"m{rounds}"]
+        return outcomes
+
+    settlement = await run_turn(handler)
+    assert settlement.error is None
+    assert set(settlement.result) == {True, False}
+
+
+async def finish_anyway(cancel):
+    cancel()
+    with suppress(asyncio.CancelledError):
+        await forever()
+    return "done"
+
+
+@on_asyncio
+async def test_a_timeout_that_came_too_late_cancels_nothing_after_its_block():
+    async def handler(turn):
+        async with asyncio.timeout(None) as timeout:
+            first = await turn.step("s", finish_anyway, lambda: timeout.reschedule(0))
+        with anyio.CancelScope() as scope:
+            second = await turn.step("s", finish_anyway, scope.cancel)
+        await asyncio.sleep(0.01)
+        return [first, second, asyncio.current_task().cancelling()]
+
+    assert (await run_turn(handler)).result == ["done", "done", 0]
+
+
+@on_asyncio
+async def test_a_timeout_that_came_too_late_cancels_the_next_await_in_its_block():
+    async def handler(turn):
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                result = await turn.step("s", finish_anyway, lambda: timeout.reschedule(0))
+                await turn.sleep("nap", 3600)
+        return result
+
+    assert (await run_turn(handler)).result == "done"
+
+
+@on_asyncio
+async def test_steps_that_gather_leaves_behind_end_before_the_turn_settles():
+    started, ended = asyncio.Event(), []
+
+    async def slow():
+        try:
+            started.set()
+            await forever()
+        finally:
+            await asyncio.sleep(0.02)
+            ended.append("slow")
+
+    async def fail():
+        await started.wait()
+        raise ValueError("no")
+
+    async def handler(turn):
+        await asyncio.gather(turn.step("slow", slow), turn.step("fail", fail))
+
+    async with open_coordinator(":memory:", agents=[Agent("a", handler)]) as hub:
+        assert (await hub.session("a", "1").prompt("go")).error.type == "StepFailed"
+        assert ended == ["slow"]
+
+
+@pytest.mark.parametrize("error", [asyncio.CancelledError, SystemExit, StopAsyncIteration])
+@on_asyncio
+async def test_whatever_a_handler_raises_fails_its_turn_alone(error):
+    async def handler(turn):
+        raise error
+
+    failure = (await run_turn(handler)).error
+    assert failure.code == "raised"
+    assert error.__name__ in failure.type + failure.message
+
+
+@pytest.mark.parametrize("place", ["handler", "step", "sink"])
+@on_asyncio
+async def test_code_that_ignores_cancellation_does_not_keep_the_block_from_exiting(place):
+    started, released, late = asyncio.Event(), asyncio.Event(), asyncio.Future()
+
+    async def stubborn(turn):
+        started.set()
+        while not released.is_set():
+            with suppress(asyncio.CancelledError):
+                await released.wait()
+        late.set_result(None)
+
+    async def handler(turn):
+        turns.append(turn)
+        if place != "sink":
+            await (stubborn(turn) if place == "handler" else turn.step("s", stubborn, turn))
+        return "reply"
+
+    turns, agents, sinks = [], [Agent("a", handler)], [Sink("out", stubborn)]
+    async with open_coordinator(":memory:", agents=agents, sinks=sinks, drain=0, cancel_grace=0.01) as hub:
+        await hub.session("a", "1").send("go", reply_to=Route("out", 1))
+        await started.wait()
+    assert not late.done()
+    released.set()
+    await late
+    with pytest.raises(StaleAttempt):
+        await turns[0].post("late", "text")
+
+
+@on_asyncio
+async def test_cancelling_a_prompt_aborts_nothing():
+    started, released = asyncio.Future(), asyncio.Event()
+
+    async def handler(turn):
+        started.set_result(turn.submission_id)
+        await released.wait()
+
+    async with open_coordinator(":memory:", agents=[Agent("a", handler)]) as hub:
+        prompt = asyncio.create_task(hub.session("a", "1").prompt("go"))
+        submission_id = await started
+        prompt.cancel()
+        await asyncio.wait([prompt])
+        released.set()
+        assert prompt.cancelled()
+        assert (await hub.wait(submission_id)).outcome == "completed"
+
+
+@pytest.mark.parametrize("how", ["block", "all tasks", "all other tasks", "end of the program"])
+def test_a_cancelled_program_stops_cleanly_and_its_turn_resumes(path, how):
+    started, ids = asyncio.Event(), []
+
+    async def work(attempt):
+        if attempt() == 1:
+            started.set()
+            await forever()
+        return "resumed"
+
+    async def handler(turn):
+        return await turn.step("work", work, lambda: turn.attempt)
+
+    async def cancel_others():
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others)
+
+    async def serve():
+        async with open_coordinator(path, agents=[Agent("a", handler, max_attempts=1)], drain=3600) as hub:
+            ids.append((await hub.session("a", "1").send("go")).submission_id)
+            await started.wait()
+            if how == "all other tasks":
+                await cancel_others()
+            else:
+                ready.set()
+                await forever()
+
+    async def first_life():
+        server = asyncio.create_task(serve())
+        await ready.wait()
+        if how == "block":
+            server.cancel()
+            await asyncio.wait([server])
+        elif how == "all tasks":
+            await cancel_others()
+
+    async def second_life():
+        async with open_coordinator(path, agents=[Agent("a", handler, max_attempts=1)]) as hub:
+            assert (await hub.wait(ids[0])).result == "resumed"
+
+    ready = asyncio.Event()
+    asyncio.run(serve() if how == "all other tasks" else first_life())
+    on_asyncio(second_life)()
+
+
+@on_asyncio
+async def test_the_database_is_let_go_whenever_the_block_is_cancelled(path):
+    async def serve():
+        async with open_coordinator(path, agents=[Agent("a", echo)]) as hub:
+            await hub.session("a", "1").prompt("go")
+
+    for doublings in itertools.count():
+        task = asyncio.create_task(serve())
+        for _ in range(int(1.3**doublings)):
+            await asyncio.sleep(0)
+        if task.done():
+            break
+        while task.cancel():
+            await asyncio.sleep(0)
+        assert task.cancelled() or task.result() is None
+    task.result()
+    assert doublings > 5
+
+
+@on_asyncio
+async def test_calls_that_wait_when_the_block_ends_are_told_so():
+    async with open_coordinator(":memory:", agents=[Agent("a", lambda _: forever())], drain=0) as hub:
+        waiting = asyncio.create_task(hub.session("a", "1").prompt("go"))
+        while not hub.statistics().running:
+            await asyncio.sleep(0)
+    with pytest.raises(Closed):
+        await waiting
