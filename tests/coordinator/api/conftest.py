@@ -15,6 +15,7 @@ import trio.testing
 
 import coordinator
 import coordinator.aio
+from coordinator_storage.journal import sqlite
 
 from .rigs import DAY, VirtualWallClock, as_agents
 
@@ -73,7 +74,8 @@ def no_fault_of_our_own(caplog):
 
 
 @pytest.fixture
-def open_coordinator(loop):
+def open_coordinator(loop, monkeypatch):
+    monkeypatch.setattr(sqlite, "SYNCHRONOUS", "off")  # No test here loses power, and syncs are slow.
     if loop == "asyncio":
         return coordinator.aio.open_coordinator
     return functools.partial(coordinator.open_coordinator, environment=VirtualWallClock())

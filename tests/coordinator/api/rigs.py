@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from contextlib import suppress
 
 import anyio
 import trio
@@ -90,6 +91,14 @@ class Gates:
     async def stop_at(self, name="gate"):
         self.arrivals.append(name)
         await self._opened[name].wait()
+        return name
+
+    async def stop_stubbornly(self, name="gate"):
+        """Ignore cancellation: trio's by a shield, and asyncio's by catching it."""
+        self.arrivals.append(name)
+        while not self._opened[name].is_set():
+            with anyio.CancelScope(shield=True), suppress(anyio.get_cancelled_exc_class()):
+                await self._opened[name].wait()
         return name
 
     async def reached(self, name="gate", times=1):

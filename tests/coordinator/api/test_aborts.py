@@ -73,8 +73,7 @@ async def test_an_abort_survives_a_crash_and_the_handler_does_not_run_again(open
     gates = Gates()
 
     async def chat(turn):
-        with anyio.CancelScope(shield=True):
-            await gates.stop_at()
+        await gates.stop_stubbornly()
 
     async with open_hub(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
@@ -139,7 +138,7 @@ async def test_a_handler_that_ignores_cancellation_is_settled_over_and_fenced_of
         if turn.message.body == "next":
             return turn.state
         with anyio.CancelScope(shield=True):
-            await gates.stop_at()
+            await gates.stop_stubbornly()
             for write in (
                 lambda: turn.step("step", value_of, 1),
                 lambda: turn.post("post", 1, to=CHAT),

@@ -186,6 +186,7 @@ async def test_a_result_or_state_that_cannot_be_stored_fails_its_submission_with
         if turn.message.body == "result":
             return value
         turn.state["value"] = value
+        return None
 
     async with open_hub(chat, limits=LIMITS) as hub:
         for index, (_, cause) in enumerate(BAD_VALUES):

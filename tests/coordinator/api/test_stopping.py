@@ -103,8 +103,7 @@ async def test_the_block_exits_past_a_handler_and_a_sink_that_ignore_cancellatio
     gates = Gates()
 
     async def stubborn(_):
-        with anyio.CancelScope(shield=True):
-            await gates.stop_at()
+        await gates.stop_stubbornly()
 
     async with open_hub(stubborn, echo, sinks=[Outside(stubborn).sink], cancel_grace=MOMENT) as hub:
         receipt = await hub.session("stubborn", "alice").send("go")

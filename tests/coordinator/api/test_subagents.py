@@ -165,6 +165,7 @@ async def test_a_notice_has_the_spawning_turns_route_and_passes_a_full_backlog(o
         if turn.message.type == "completion":
             return "heard"
         await (family.parent if turn.message.body == "spawn" else family.chat)(turn)
+        return None
 
     options = {"sinks": [outside.sink], "limits": Limits(backlog=1)}
     async with open_hub(parent, family.child, **options) as hub:
@@ -282,8 +283,7 @@ async def test_a_completion_does_not_reach_the_successor_of_a_deleted_parent(ope
     family = Family(task("a"))
 
     async def child(turn):
-        with anyio.CancelScope(shield=True):
-            return await family.stop_at()
+        return await family.stop_stubbornly()
 
     async with open_hub(family.parent, child) as hub:
         session = hub.session("parent", "alice")
@@ -319,6 +319,35 @@ async def test_the_children_of_a_call_are_aborted_when_its_turn_ends_first(open_
         await hub.wait_idle()
         assert (await hub.wait(dispatch.tasks[0].submission_id)).outcome == "aborted"
         assert (family.ran, family.heard, await session.children()) == (["hold"], [], [])
+
+
+async def test_aborting_the_turn_that_spawned_ends_its_dispatch_and_no_other(open_hub):
+    family = Family(task("a", "hold"))
+
+    async def parent(turn):
+        dispatch_id = await family.parent(turn)
+        return await family.stop_at("parent") if turn.message.data == "stay" else dispatch_id
+
+    async with open_hub(parent, family.child) as hub:
+        session = hub.session("parent", "alice")
+        earlier = await result_of(session, "spawn")
+        receipt = await session.send(Message("spawn", data="stay"))
+        await family.reached("hold", times=2)
+        await hub.abort(receipt.submission_id)
+        await until(lambda: hub.statistics().aborted == 2)
+        family.open("hold")
+        await hub.wait_idle()
+    assert [notice.data["dispatch_id"] for notice in family.heard] == [earlier]
+
+
+async def test_a_call_whose_dispatch_is_aborted_returns_as_terminated(open_hub):
+    family = Family(task("a", "hold"))
+    async with open_hub(*family.agents) as hub:
+        session = hub.session("parent", "alice")
+        receipt = await session.send("call")
+        (dispatch,) = await until(session.children)
+        await hub.abort(dispatch.dispatch_id)
+        assert (await hub.wait(receipt.submission_id)).result == "terminated"
 
 
 @pytest.mark.any_backend
