@@ -27,7 +27,6 @@ from coordinator_storage.values import (
 
 from .actors.aborting import abort_session
 from .actors.admission import Item, Request, admit
-from .actors.deleting import delete_session
 from .gate import Gate
 from .messaging.adapters import INBOUND, Inbound
 from .messaging.names import set_inbound, set_name
@@ -222,7 +221,8 @@ class Session:
 
     async def delete(self) -> None:
         """Remove its data and its subagents', but not its keys. Raises `Busy` while work is unsettled."""
-        await self._root.current().runtime.call(self.key, delete_session)
+        life = self._root.current()
+        await life.runtime.call(self.key, life.subagents.delete)
 
     # Looking
 

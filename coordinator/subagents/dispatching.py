@@ -31,7 +31,7 @@ from coordinator_storage.completions.tables import (
     DispatchRow,
     TaskMessageRow,
 )
-from coordinator_storage.errors import InvalidInput
+from coordinator_storage.errors import Busy, InvalidInput
 from coordinator_storage.journal import Lookup, Query, Transaction
 from coordinator_storage.sessions.ledger import Lineage
 from coordinator_storage.submissions.inputs import (
@@ -43,7 +43,7 @@ from coordinator_storage.submissions.inputs import (
 )
 from coordinator_storage.submissions.ledger import Verdict
 from coordinator_storage.submissions.records import Message
-from coordinator_storage.submissions.tables import SUBMISSIONS
+from coordinator_storage.submissions.tables import SUBMISSIONS, SubmissionRow
 from coordinator_storage.turns.calls import derive_id
 from coordinator_storage.values import Json, clip, dumps, loads, loads_optional
 
@@ -51,6 +51,7 @@ from ..actors.actor import SessionActor
 from ..actors.additions import Addition, Ending
 from ..actors.admission import Item, Request, prepare_admission
 from ..actors.attempt import Attempt
+from ..actors.deleting import delete_session
 from ..actors.parking import end_wait
 from ..actors.runtime import Runtime
 from ..outbox.outbox import Outbox
@@ -96,6 +97,10 @@ def _resource(task: Task, cwd: str, outcome: CompletionOutcome, summary: str) ->
         summary=summary,
         outcome=outcome,
     )
+
+
+def _submissions_of(actor: SessionActor) -> Query[SubmissionRow]:
+    return Query(SUBMISSIONS, [("session_key", "=", actor.key)], index="submissions_by_session")
 
 
 def _summary(verdict: Verdict) -> str:
@@ -342,7 +347,15 @@ class Subagents:
         await self._journal.commit(tx)
         return is_open
 
-    # Retention
+    # Deletion and retention
+
+    async def delete(self, actor: SessionActor) -> None:
+        """Delete a session on request, unless it is a child whose result is still needed."""
+        if actor.session.row.parent_key is not None:
+            for row in (await self._journal.look(_submissions_of(actor)))[0]:
+                if row.origin is not None and await self.needs_result(row.origin):
+                    raise Busy(f"session {actor.key!r} holds a result that its parent needs; delete it later")
+        await delete_session(actor)
 
     async def needs_result(self, origin: str) -> bool:
         """Say whether a settled task's result is still owed, or could be read by a replay of its parent."""
@@ -365,5 +378,4 @@ class Subagents:
             or session.row.delayed_count
         ):
             return False
-        submissions = Query(SUBMISSIONS, [("session_key", "=", actor.key)], index="submissions_by_session")
-        return not any(await self._journal.look(submissions, below(place_of(session.row))))
+        return not any(await self._journal.look(_submissions_of(actor), below(place_of(session.row))))

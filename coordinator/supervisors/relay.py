@@ -60,8 +60,6 @@ class Relay:
         self._runtime.notice_quiet()
         for debt in rows:
             self._accept(debt)
-        for sink in sorted({debt.sink for debt in rows if debt.sink} - self._runtime.settings.sinks.keys()):
-            logger.warning("items in the outbox wait for sink %r, which is not registered", sink)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -81,10 +79,14 @@ class Relay:
     def _room(self, name: str | None) -> bool:
         if name is None:
             return self._running[None] < _INNER_DELIVERIES_AT_ONCE
-        sink = self._runtime.settings.sinks.get(name)
-        return sink is not None and name not in self._paused and self._running[name] < sink.max_running
+        return (
+            name not in self._paused and self._running[name] < self._runtime.settings.sinks[name].max_running
+        )
 
     def _accept(self, debt: DebtRow) -> None:
+        if debt.sink and debt.sink not in self._runtime.settings.sinks and debt.sink not in self._paused:
+            logger.warning("items in the outbox wait for sink %r, which is not registered", debt.sink)
+            self._paused.add(debt.sink)
         if debt.debt_id not in self._known:
             self._known.add(debt.debt_id)
             lane = self._lanes.setdefault(debt.lane, deque())
