@@ -1,10 +1,9 @@
 """A disk with a volatile cache.
 
 The fault model: a write is visible at once, and safe only once its file has been synced. A power loss
-keeps any subset of the unsynced sectors, in any order, and may tear one or fill it with noise. An
-unsynced truncation may be undone, and a deleted file may come back until its folder is synced. A
-read or a write may fail, the write half-way. A sync may fail, and leaves its writes unsynced. A full disk refuses
-to let a file grow.
+keeps any subset of the unsynced sectors, and may tear one or fill it with noise. An unsynced truncation
+may be undone, and a deleted file may come back until its folder is synced. A read may fail. A write may
+fail half-way. A sync may fail, and leaves its writes unsynced. A full disk refuses to let a file grow.
 
 Left out, because SQLite does not claim to survive them: damage to synced data or to bytes beside a
 write, misdirected writes, and a sync that reports success for data that it has dropped.

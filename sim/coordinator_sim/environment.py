@@ -30,13 +30,13 @@ class Hardware:
         source = stream(seed, "hardware")
         tiny = {
             "uncommitted_bytes": (1, 2000),
-            "idle_actors": (0, 1, 3),
+            "idle_actors": (0, 0, 1, 3),
             "window_bytes": (1, 1000),
             "page_rows": (1, 2, 7),
             "checkpoint_pages": (1, 30, 200),
             "watch_buffer": (1, 4),
         }
-        sizes = {name: source.choice(values) for name, values in tiny.items() if source.random() < 0.3}
+        sizes = {name: source.choice(values) for name, values in tiny.items() if source.random() < 0.4}
         return cls(
             tuning=Tuning(**sizes),
             commit_seconds=log_uniform(source, 0.0005, 0.05),

@@ -109,8 +109,7 @@ class Injector:
             machine.disk.is_full = True
             machine.clock.call_later(fault.seconds, partial(setattr, machine.disk, "is_full", False))
         elif fault.kind in ("clock_forward", "clock_back"):
-            machine.trace.fault(fault.kind, f"by {fault.seconds:.3f} s")
-            machine.skew_ms += round(fault.seconds * (1000 if fault.kind == "clock_forward" else -1000))
+            machine.jump_clock(fault.seconds if fault.kind == "clock_forward" else -fault.seconds)
         elif fault.kind == "pause":
             machine.trace.fault(fault.kind, f"for {fault.seconds:.3f} s")
             machine.clock.now += fault.seconds

@@ -68,7 +68,7 @@ class Machine:
         self.clock = Clock()
         self.trace = Trace(self.clock)
         self.effects: Counter[str] = Counter()
-        self.skew_ms = 0
+        self._skew_ms = 0
         self.crashes = 0
         self.lives: list[Life] = []
         self.violation: Violation | None = None
@@ -79,7 +79,11 @@ class Machine:
         self._mounts: list[Mount] = []
 
     def now_ms(self) -> int:
-        return EPOCH_MS + int(self.clock.now * 1000) + self.skew_ms
+        return EPOCH_MS + int(self.clock.now * 1000) + self._skew_ms
+
+    def jump_clock(self, seconds: float) -> None:
+        self.trace.fault("clock_back" if seconds < 0 else "clock_forward", f"by {abs(seconds):.3f} s")
+        self._skew_ms += round(seconds * 1000)
 
     def mount(self) -> Mount:
         path = self._folder / f"{len(self._mounts):06}.db"

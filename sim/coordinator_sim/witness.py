@@ -42,6 +42,7 @@ class Attempt:
     submission_id: str
     number: int
     life: Life
+    turn: Turn
     ending: str | None = None
     is_superseded: bool = False
 
@@ -141,7 +142,7 @@ class Witness:
                 return None
             lane = turn.session.key
             current_lane.set(lane)
-            attempt = self._began(lane, Attempt(turn.submission_id, turn.attempt, life))
+            attempt = self._began(lane, Attempt(turn.submission_id, turn.attempt, life, turn))
             try:
                 result = await handler(turn)
             except BaseException as error:
@@ -170,8 +171,10 @@ class Witness:
                 "order", f"{id} ran again after {self.turns[lane][-1]}, which is behind it, had begun"
             )
         earlier.append(attempt)
-        if lane in self._latest:
-            self._latest[lane].is_superseded = True
+        if before := self._latest.get(lane):
+            before.is_superseded = True
+            if before.life.is_alive and before.ending is None and before.turn.cancel_reason is None:
+                machine.fail("no overlap", f"{id} began while {before.submission_id} was still live")
         self._latest[lane] = attempt
         return attempt
 

@@ -61,6 +61,10 @@ class World:
         await self.hub.stop()
         await self._client.process.serving()
 
+    def jump_clock(self, seconds: float) -> None:
+        """Set the wall clock forward, or back if `seconds` is negative. No time passes."""
+        self._machine.jump_clock(seconds)
+
     async def run_store(self, driver: StoreDriver, *, kill: bool = False) -> None:
         """Stop or kill the coordinator, and give one life to `await driver(store)` on the bare store.
 

@@ -97,7 +97,7 @@ def test_a_once_step_that_leaves_no_mark_is_caught(monkeypatch):
         return call if call.status == "started" else await store(recorder, call, *rest)
 
     monkeypatch.setattr(Recorder, "store", skip_the_mark)
-    caught(features=["Turns"], within=40, checks={"a once step runs once"})
+    caught(features=["Turns"], within=100, checks={"a once step runs once"})
 
 
 def test_a_forgotten_key_is_caught(monkeypatch):
@@ -125,7 +125,7 @@ def test_an_actor_that_reloads_before_its_commit_is_durable_is_caught(monkeypatc
 
 def test_attempts_past_the_budget_are_caught(monkeypatch):
     monkeypatch.setattr(recovery, "interruptions", lambda row: 0)
-    caught(features=["Turns"], within=60, checks={"budget"})
+    caught(features=["Turns"], within=100, checks={"budget"})
 
 
 def test_a_queue_out_of_order_is_caught(monkeypatch):

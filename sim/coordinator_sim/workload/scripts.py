@@ -31,9 +31,11 @@ _ACTIONS = {
     "fail": 1,
     "impatient_step": 1,
     "impatient_take": 1,
-    "ignore_cancellation": 2,
-    "hang": 0.3,
+    "ignore_cancellation": 1,
+    "hang": 0.2,
+    "hang_stubbornly": 0.3,
 }
+FATAL_ACTIONS = ("fail", "hang", "hang_stubbornly")
 
 
 class ScriptedFailure(Exception):
@@ -57,6 +59,7 @@ class Record:
     """By call, what a living attempt got from it. It must never give anything else."""
     runs: Counter[str] = attrs.field(factory=Counter)
     kills: int = 0
+    is_settled: bool = False
 
 
 class ScriptedHandler:
@@ -64,6 +67,9 @@ class ScriptedHandler:
         self.feature = feature
         self.records: dict[str, Record] = {}
         self.latest: defaultdict[str, object] = defaultdict(object)
+        self.returns = trio.lowlevel.ParkingLot()
+        """Wakes one client as a handler returns, so that its request races with the settlement."""
+        self.last_to_return = ""
 
     async def handle(self, turn: Turn) -> Any:
         record = self.records.setdefault(turn.submission_id, Record(turn.session.key))
@@ -74,6 +80,8 @@ class ScriptedHandler:
         turn.state["last"] = turn.submission_id
         for position, (action, seconds) in enumerate(turn.message.data):
             await getattr(performance, action)(f"{action} {position}", seconds)
+        self.last_to_return = turn.session.id
+        self.returns.unpark()
         return {"attempt": turn.attempt, "took": performance.took}
 
 
@@ -90,7 +98,7 @@ class _Performance:
 
     @property
     def _is_stale(self) -> bool:
-        return self._handler.latest[self._record.session_key] is not self
+        return self._record.is_settled or self._handler.latest[self._record.session_key] is not self
 
     def _require(self, condition: object, check: str, message: str) -> None:
         self._world.require(condition, check, f"{self._turn.submission_id} #{self._turn.attempt}: {message}")
@@ -200,6 +208,15 @@ class _Performance:
             except StaleAttempt:
                 self._world.reached("stale attempt refused")
                 raise
+
+    async def hang_stubbornly(self, name: str, seconds: float) -> None:
+        try:
+            await trio.sleep_forever()
+        except trio.Cancelled:
+            with trio.CancelScope(shield=True):
+                await sleep(self._handler.feature.settings.cancel_grace)
+                await self.ignore_cancellation(name, seconds)
+            raise
 
     async def kill_process(self, name: str, seconds: float) -> None:
         await sleep(seconds)

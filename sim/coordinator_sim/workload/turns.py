@@ -13,7 +13,7 @@ from coordinator import Agent, Message, NotFound, Overloaded, Receipt, Session, 
 
 from ..determinism import log_uniform
 from .feature import Feature, Settings
-from .scripts import Script, ScriptedFailure, ScriptedHandler, draw_script
+from .scripts import FATAL_ACTIONS, Script, ScriptedFailure, ScriptedHandler, draw_script
 
 _COSTLY_FAULTS = ("kill", "power_loss", "actor_crash", "lost_attempt")
 _DISK_FAULTS = ("disk_full", "read_error", "write_error", "sync_error")
@@ -84,14 +84,12 @@ class Turns(Feature):
     async def drive(self) -> None:
         async with trio.open_nursery() as self._nursery:
             for client in range(3):
-                self._nursery.start_soon(self._client, client, self.some(6, 12))
+                self._nursery.start_soon(self._client, client, self.some(7, 13))
             self._nursery.start_soon(self._observe)
 
     async def _client(self, client: int, requests: int) -> None:
         for request in range(requests):
-            if self.chance(0.6):
-                await self.idle(1.5 / requests)
-            id = "hot" if self.chance(0.45) else f"cold {self.random.randrange(self._cold_sessions)}"
+            id = await self._choose_moment_and_session(1.5 / requests)
             session, key = self.world.hub.session(self._agent.name, id), f"{client}.{request}"
             (act,) = self.random.choices(
                 (self._send, self._send_many, self._prompt, self._abort), (14, 2, 1, 1)
@@ -100,6 +98,15 @@ class Turns(Feature):
                 await act(session, key)
             except Overloaded:
                 self.world.reached("backlog full")
+
+    async def _choose_moment_and_session(self, share: float) -> str:
+        if self.chance(0.25):
+            with trio.move_on_after(2 * share * self.settings.busy_seconds):
+                await self._handler.returns.park()
+                return self._handler.last_to_return
+        elif self.chance(0.6):
+            await self.idle(share)
+        return "hot" if self.chance(0.45) else f"cold {self.random.randrange(self._cold_sessions)}"
 
     async def _observe(self) -> None:
         """What a read has shown must not be taken back, however soon the power fails."""
@@ -160,6 +167,8 @@ class Turns(Feature):
         async def wait() -> None:
             sent.settlement = await self.settlement(receipt.submission_id)
             sent.waited = trio.current_time() - sent.sent_at
+            if record := self._handler.records.get(receipt.submission_id):
+                record.is_settled = True
 
         self._sent[receipt.submission_id] = sent
         self._nursery.start_soon(wait)
@@ -205,8 +214,7 @@ class Turns(Feature):
         self.world.reached(f"outcome {code}")
         disk_faults = sum(faults[kind] for kind in _DISK_FAULTS)
         has_cause = {
-            "completed": record is not None
-            and not any(action in ("fail", "hang") for action, _ in sent.script),
+            "completed": record is not None and not any(action in FATAL_ACTIONS for action, _ in sent.script),
             "raised": settlement.error is not None and settlement.error.type == ScriptedFailure.__name__,
             "aborted": id in self._aborting or sent.session.key in self._aborting,
             "timed_out": sent.waited >= self._agent.timeout - 0.002 or faults["clock_forward"] > 0,
