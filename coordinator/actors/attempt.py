@@ -12,6 +12,7 @@ from coordinator_storage.errors import Closed, StaleAttempt, Unavailable
 from coordinator_storage.future import Future
 from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.tables import EntryKind
+from coordinator_storage.submissions import recovery
 from coordinator_storage.submissions.ledger import Verdict
 from coordinator_storage.submissions.records import SubmissionInput
 from coordinator_storage.submissions.tables import SubmissionRow
@@ -86,7 +87,13 @@ class Attempt:
 
     # Time
 
-    def start_clock(self, milliseconds: int) -> None:
+    def start_clock(self, now: int) -> None:
+        milliseconds = recovery.deadline(self.row, self.input.durability, now) - now
+        if (
+            self.input.durability is None and self.number > 1
+        ):  # A clock that was set back grants no more time.
+            timeout = self.runtime.settings.agents[self.actor.agent_name].timeout
+            milliseconds = min(milliseconds, to_ms(timeout))
         self._frozen_ms = milliseconds
         self.runtime.timers.set(self, milliseconds / 1000, self._time_out)
         self.runtime.lease(self)

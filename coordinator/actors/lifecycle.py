@@ -68,7 +68,7 @@ async def _read_input(actor: "SessionActor", row: SubmissionRow) -> SubmissionIn
     return input
 
 
-def _has_waited_out(actor: "SessionActor", what: str, until_ms: int) -> bool:
+def _has_waited_out(actor: "SessionActor", what: str, until_ms: int, longest_ms: int) -> bool:
     """Say whether that time has come. If not, come back then, whatever the wall clock does meanwhile."""
     runtime, key = actor.runtime, ("head", actor.key, what)
     if actor.overdue == what or until_ms <= runtime.environment.now_ms():
@@ -76,7 +76,9 @@ def _has_waited_out(actor: "SessionActor", what: str, until_ms: int) -> bool:
         return True
     runtime.slots.give_back(actor)
     if runtime.timers.callback_of(key) is None:
-        runtime.remind(key, runtime.seconds_until(until_ms), actor.key, _mark_overdue, what)
+        runtime.remind(
+            key, runtime.seconds_until(until_ms, until_ms - longest_ms), actor.key, _mark_overdue, what
+        )
         if what.startswith("agent"):
             logger.warning(
                 "session %r waits for agent %r, which is not registered", actor.key, actor.agent_name
@@ -97,7 +99,10 @@ async def _begin(actor: "SessionActor", head: SubmissionRow) -> bool:
         return await settle(actor, head, await _read_input(actor, head), ABORTED)
     if agent is None:
         if not _has_waited_out(
-            actor, f"agent {head.submission_id}", head.accepted_at + DURABILITY_DEFAULT_TIMEOUT_MS
+            actor,
+            f"agent {head.submission_id}",
+            head.accepted_at + DURABILITY_DEFAULT_TIMEOUT_MS,
+            DURABILITY_DEFAULT_TIMEOUT_MS,
         ):
             return False
         failure = Failure("unknown_agent", "", f"no agent named {actor.agent_name!r} was registered in time")
@@ -136,7 +141,7 @@ def _start_attempt(
     actor.window.drop(host)
     actor.attempt = attempt
     runtime.attempts[attempt] = None
-    attempt.start_clock(recovery.deadline(host, input.durability, tx.now) - tx.now)
+    attempt.start_clock(tx.now)
     actor.journal.when_durable(partial(_launch, attempt))
 
 
@@ -159,7 +164,9 @@ async def _is_interrupted(actor: "SessionActor", host: SubmissionRow) -> bool:
     presumed_dead_at = recovery.presumed_dead_at(
         host, marker.created_at if marker else None, runtime.lease_ms
     )
-    if not _has_waited_out(actor, f"lease {attempt_id}", presumed_dead_at):
+    # Another owner's lease may be of any length.
+    longest_ms = runtime.lease_ms + 1 if host.owner_id == runtime.owner_id else presumed_dead_at
+    if not _has_waited_out(actor, f"lease {attempt_id}", presumed_dead_at, longest_ms):
         return False
     if presumed_dead_at:
         runtime.environment.reached("recovery.lease_lapsed")
@@ -182,7 +189,8 @@ async def _recover(actor: "SessionActor", host: SubmissionRow) -> bool:
     decision = recovery.decide(host, durability, now)
     if decision is Recovery.RESUME and input is not None:
         if actor.agent_name not in runtime.settings.agents:
-            if not _has_waited_out(actor, f"agent {attempt_id}", recovery.deadline(host, durability, now)):
+            until_ms = recovery.deadline(host, durability, now)
+            if not _has_waited_out(actor, f"agent {attempt_id}", until_ms, until_ms - (host.started_at or 0)):
                 return False
             decision = Recovery.TIMED_OUT
         elif attempt_id in runtime.suspects or not runtime.claiming or not runtime.slots.take(actor):

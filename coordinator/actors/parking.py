@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from coordinator_storage.journal import Transaction
-from coordinator_storage.submissions import recovery
 from coordinator_storage.submissions.tables import Excuse
 from coordinator_storage.turns.calls import CALLS, CallRow, CallStatus
 
@@ -75,7 +74,7 @@ def _unpark(actor: "SessionActor", attempt: Attempt) -> None:
         tx = actor.begin()
         actor.ledger.withdraw_excuse(tx, host, tx.now + actor.runtime.lease_ms)
         actor.submit(tx)
-        attempt.start_clock(recovery.deadline(host, attempt.input.durability, tx.now) - tx.now)
+        attempt.start_clock(tx.now)
 
 
 def _wake(actor: "SessionActor", attempt: Attempt) -> None:

@@ -143,8 +143,9 @@ class Runtime:
 
         self.timers.set(key, seconds, fire)
 
-    def seconds_until(self, at_ms: int) -> float:
-        return max(0, at_ms - self.environment.now_ms()) / 1000
+    def seconds_until(self, at_ms: int, since_ms: int = 0) -> float:
+        """The rest of a wait that began at `since_ms`. A clock that was set back cannot lengthen it."""
+        return max(0, at_ms - max(since_ms, self.environment.now_ms())) / 1000
 
     def notice_quiet(self) -> None:
         if self.quieter:

@@ -64,7 +64,7 @@ class Janitor:
         with trio.move_on_after(_LONGEST_SLEEP_SECONDS):
             if not oldest:
                 await runtime.quieter.park()
-            due_in = runtime.seconds_until(oldest[0][0] + to_ms(retain) + 1) if oldest else 0
+            due_in = runtime.seconds_until(oldest[0][0] + to_ms(retain) + 1, oldest[0][0]) if oldest else 0
             await trio.sleep(max(due_in, retain / 10, _SHORTEST_SLEEP_SECONDS))
 
     async def _expire_submissions(self, cutoff: int) -> None:

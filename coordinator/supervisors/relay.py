@@ -92,7 +92,7 @@ class Relay:
             lane = self._lanes.setdefault(debt.lane, deque())
             lane.append(debt)
             if len(lane) == 1:
-                self._schedule(debt, self._runtime.seconds_until(debt.due_at))
+                self._schedule(debt, self._runtime.seconds_until(debt.due_at, debt.put_off_at))
 
     def _schedule(self, debt: DebtRow, seconds: float) -> None:
         if seconds > 0:
@@ -184,7 +184,8 @@ class Relay:
 
     async def _put_off(self, debt: DebtRow, seconds: float, cause: str) -> float:
         debt.claimed_at, debt.last_error = None, clip(cause, _REASON_BYTES)
-        debt.due_at = self._runtime.environment.now_ms() + to_ms(seconds)
+        debt.put_off_at = self._runtime.environment.now_ms()
+        debt.due_at = debt.put_off_at + to_ms(seconds)
         await self._save(debt)
         return seconds
 

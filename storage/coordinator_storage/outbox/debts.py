@@ -18,6 +18,7 @@ class DebtRow:
     submission_id: str | None
     created_at: int
     attempt: int = 0
+    put_off_at: int = 0
     due_at: int = 0
     claimed_at: int | None = None
     """Set while an at-most-once delivery is under way."""
