@@ -23,6 +23,7 @@ from coordinator_storage.values import (
     dumps,
     encode_json,
     loads_optional,
+    to_ms,
 )
 
 from ..actors.attempt import Attempt, CancelReason
@@ -248,7 +249,7 @@ class Turn:
     async def sleep(self, name: str, seconds: float) -> None:
         """Wait on a timer that survives restarts."""
         check_seconds(seconds, "seconds")
-        await self._wait(seconds, None).run("sleep", name, clean_json(seconds, "seconds", self._limits))
+        await self._wait(seconds, None).run("sleep", name, to_ms(seconds))
 
     async def call(self, name: str, *subtasks: Subtask) -> Completion:
         """Run subagents, and return how they ended."""
