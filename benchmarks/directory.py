@@ -3,7 +3,8 @@
     python benchmarks/directory.py [SESSIONS ...]
 
 Every session has a name. Each send goes to a name drawn at random, and is timed until its receipt
-is durable. The receiver's turn ends before the next send starts, and is not timed.
+is durable. The receiver's turn ends before the next send starts, and is not timed. The
+databases take turns send by send, so that other load on the machine falls on them alike.
 """
 
 import random
@@ -11,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import trio
@@ -18,7 +20,7 @@ import trio
 from coordinator import Agent, Coordinator, Turn, open_coordinator
 
 SENDS = 1000
-NAMED_AT_ONCE = 50
+NAMED_AT_ONCE = 500
 
 
 async def ignore(turn: Turn) -> None:
@@ -33,33 +35,33 @@ async def populate(database: Path, sessions: int) -> None:
                     nursery.start_soon(hub.session("bot", str(number)).set_name, f"name-{number}")
 
 
-async def time_send(hub: Coordinator, name: str) -> float:
-    started = time.perf_counter()
+async def time_send(hub: Coordinator, name: str) -> tuple[float, float]:
+    """Return the milliseconds that passed, and those of the process's CPU."""
+    started, cpu_started = time.perf_counter(), time.process_time()
     outcome = await hub.directory.send(name, "hello")
-    seconds = time.perf_counter() - started
+    timing = (time.perf_counter() - started) * 1e3, (time.process_time() - cpu_started) * 1e3
     if outcome.status != "delivered":
         raise RuntimeError(f"a send ended as {outcome}")
     await hub.wait_idle()
-    return seconds
-
-
-async def measure(database: Path, sessions: int) -> str:
-    draw = random.Random(0)
-    started = time.perf_counter()
-    async with open_coordinator(database, agents=[Agent("bot", ignore)]) as hub:
-        opening = time.perf_counter() - started
-        seconds = [await time_send(hub, f"name-{draw.randrange(sessions)}") for _ in range(SENDS)]
-    cuts = statistics.quantiles(seconds, n=10)
-    return f"send p50 {cuts[4] * 1e3:.2f} ms, p90 {cuts[8] * 1e3:.2f} ms; open {opening * 1e3:.0f} ms"
+    return timing
 
 
 async def main(sizes: list[int]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    draw = random.Random(0)
+    timings: dict[int, list[tuple[float, float]]] = {sessions: [] for sessions in sizes}
+    async with AsyncExitStack() as stack:
+        folder, hubs = stack.enter_context(tempfile.TemporaryDirectory()), {}
         for sessions in sizes:
-            await populate(Path(folder, f"{sessions}.db"), sessions)
-        for _ in range(3):
-            for sessions in sizes:
-                print(f"{sessions:>7} sessions: {await measure(Path(folder, f'{sessions}.db'), sessions)}")
+            database = Path(folder, f"{sessions}.db")
+            await populate(database, sessions)
+            opening = open_coordinator(database, agents=[Agent("bot", ignore)])
+            hubs[sessions] = await stack.enter_async_context(opening)
+        for _ in range(SENDS):
+            for sessions, hub in hubs.items():
+                timings[sessions].append(await time_send(hub, f"name-{draw.randrange(sessions)}"))
+    for sessions, pairs in timings.items():
+        wall, cpu = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{sessions:>7} sessions: the median send takes {wall:.2f} ms, and {cpu:.2f} ms of CPU")
 
 
 if __name__ == "__main__":

@@ -4,17 +4,14 @@ from datetime import datetime
 from typing import TypeVar
 
 import attrs
-import cattrs
 
-from ..codec import from_json, to_json
+from ..codec import copy_record, to_json
 from ..errors import InvalidInput
 from ..values import (
     Limits,
     check_integer,
     check_name,
     check_text,
-    clean_json,
-    json_deep_equal,
     show,
     utf8_size,
 )
@@ -56,17 +53,8 @@ def check_moment(moment: object, what: str) -> datetime:
 
 def clean_record(record: object, record_type: type[T], limits: Limits) -> T:
     """Return a storable copy of one of the directory's records."""
-    what = f"the {record_type.__name__}"
-    if not isinstance(record, record_type):
-        raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
-    try:
-        given = clean_json(to_json(record), what, limits)
-        copy = from_json(given, record_type)
-    except (cattrs.BaseValidationError, AttributeError, TypeError) as error:
-        raise InvalidInput(f"{what} is malformed: {'; '.join(cattrs.transform_error(error))}") from None
-    for name, stored in to_json(copy).items():
-        if not json_deep_equal(stored, given[name]):
-            raise InvalidInput(f"{what} has a value of the wrong type in {name}")
+    copy = copy_record(record, record_type, limits)
+    for name in to_json(copy):
         _check_field(name, getattr(copy, name), limits)
     return copy
 
