@@ -40,8 +40,9 @@ def due(due_at: int, now: int) -> str:
     return f"in {span(max(0, due_at - now))}"
 
 
-def turn_state(head: SubmissionRow, now: int) -> TurnState:
-    if is_asleep(head):
+def turn_state(head: SubmissionRow, now: int, *, has_waits: bool = False) -> TurnState:
+    # A turn that waits under a timeout of its own is stored as woken, so that it is replayed at open.
+    if is_asleep(head) or (head.excuse == "woken" and has_waits and head.abort_requested_at is None):
         return "waiting"
     if head.status == "queued" or head.excuse in ("woken", "parked"):
         return "queued"
@@ -93,7 +94,7 @@ def explain_head(
     head: SubmissionRow, waits: list[CallRow], marker: MarkerRow | None, owner: Owner, now: int
 ) -> list[Report]:
     """The reasons why a session's oldest unsettled submission has not settled, the chief one first."""
-    state = turn_state(head, now)
+    state = turn_state(head, now, has_waits=bool(waits))
     reasons = [_explain_wait(wait, now) for wait in waits]
     if state == "running":
         ran, left = span(now - (head.started_at or now)), span(max(0, head.timeout_at - now))

@@ -83,7 +83,7 @@ async def summarize_session(journal: Journal, key: str, owner: Owner) -> Report 
 async def _summarize_head(
     journal: Journal, head: SubmissionRow, waits: list[calls.CallRow], owner: Owner, now: int
 ) -> Report:
-    state, marker = turn_state(head, now), None
+    state, marker = turn_state(head, now, has_waits=bool(waits)), None
     if state == "interrupted":
         marker = await journal.get(MARKERS, head.submission_id, head.attempt_id or "")
     since = head.started_at or head.accepted_at
@@ -121,7 +121,9 @@ async def read_status(journal: Journal) -> Report:
     states: Counter[str] = Counter()
     oldest: list[tuple[int, str]] = []
     async for head in heads(journal):
-        states[turn_state(head, now)] += 1
+        waits = attrs.evolve(calls.waiting(head.session_key), limit=1, columns=("call_id",))
+        has_waits = head.excuse == "woken" and bool(await journal.select(waits))
+        states[turn_state(head, now, has_waits=has_waits)] += 1
         oldest = sorted([*oldest, (head.sequence, head.session_key)])[:_LONGEST_WAITING]
     outbox: Counter[str] = Counter()
     async for item in list_outbox(journal):

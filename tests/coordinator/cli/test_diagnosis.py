@@ -143,3 +143,19 @@ async def test_an_owner_that_lacks_one_agent_is_not_called_absent(tmp_path, body
         await hub.session("chat", "quick").prompt("hi")
         report, status = await describe(database, session.key)
     assert (codes(report)[-1], status["owner"]["state"]) == ("no_agent", "unknown")
+
+
+async def test_a_wait_under_the_handlers_own_timeout_is_a_wait(tmp_path):
+    async def impatient(turn):
+        with trio.move_on_after(3600):
+            await turn.ask("approve", "may I?")
+
+    async with open_coordinator(tmp_path / "bot.db", agents=[Agent("chat", impatient)], drain=0) as hub:
+        await hub.session("chat", "alice").send("hi")
+
+        async def is_waiting():
+            return (await describe(tmp_path / "bot.db", key("alice")))[1]["busy_sessions"] == {"waiting": 1}
+
+        await until(is_waiting)
+        session, _ = await describe(tmp_path / "bot.db", key("alice"))
+    assert (session["state"], codes(session)) == ("waiting", ["question"])
