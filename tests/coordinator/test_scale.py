@@ -147,16 +147,16 @@ async def test_a_host_task_that_burns_a_millisecond_between_checkpoints_does_not
             await hub.session("echo", str(number)).prompt("x" * 200)
         finished.append(number)
 
-    async with open_coordinator(tmp_path / "test.db", agents=[Agent("echo", echo)]) as hub:
-        async with trio.open_nursery() as nursery:
-            for number in range(100):
-                nursery.start_soon(client, number)
-            for _ in range(rounds * burns_for_each_round):
-                if len(finished) == 100:
-                    break
-                burn_until = time.thread_time() + 0.001
-                while time.thread_time() < burn_until:
-                    pass
-                await trio.lowlevel.checkpoint()
-            nursery.cancel_scope.cancel()
+    opening = open_coordinator(tmp_path / "test.db", agents=[Agent("echo", echo)])
+    async with opening as hub, trio.open_nursery() as nursery:
+        for number in range(100):
+            nursery.start_soon(client, number)
+        for _ in range(rounds * burns_for_each_round):
+            if len(finished) == 100:
+                break
+            burn_until = time.thread_time() + 0.001
+            while time.thread_time() < burn_until:
+                pass
+            await trio.lowlevel.checkpoint()
+        nursery.cancel_scope.cancel()
     assert len(finished) == 100

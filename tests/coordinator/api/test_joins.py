@@ -45,6 +45,7 @@ async def test_taken_messages_settle_with_the_turn_that_took_them(open_hub):
         assert (hub.statistics().turns, hub.statistics().joins) == (1, 2)
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize("barrier", ["join", "route", "where", "aborted"])
 async def test_take_stops_at_the_first_message_that_cannot_join_and_never_skips(open_hub, barrier):
     gates = Gates()

@@ -145,6 +145,20 @@ async def test_a_provider_that_fails_for_one_session_starves_no_other(open_hub):
 
 
 @pytest.mark.any_backend
+async def test_a_providers_malformed_intent_is_skipped_with_a_warning(open_hub, caplog):
+    async with open_hub(echo) as hub:
+        session = hub.session("echo", "alice")
+        intent = await intent_for(hub, session)
+        malformed = attrs.evolve(intent, delivery_id="malformed", summary="\ud800")
+        foreign = Foreign([malformed, intent])
+        hub.providers.register(foreign)
+        await hub.providers.notify(intent.target)
+        await hub.wait_idle()
+        assert (await inputs_of(session), foreign.intents) == (["all done"], [malformed])
+    assert {r.levelname for r in caplog.records if "surrogate" in r.getMessage()} == {"WARNING"}
+
+
+@pytest.mark.any_backend
 async def test_a_dispatch_for_somewhere_else_is_left_to_its_host(open_hub):
     async with open_hub(Gates().chat) as hub:
         dispatch = await Dispatch(hub.providers.current()).prepare(resource())

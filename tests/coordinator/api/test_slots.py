@@ -70,6 +70,7 @@ async def test_a_turn_that_wakes_runs_no_step_until_it_has_a_slot_again(open_hub
         await gates.reached("after")
 
 
+@pytest.mark.any_backend
 @pytest.mark.parametrize("where", ["in the handler", "in a step", "in two branches"])
 async def test_wait_and_prompt_inside_a_turn_give_up_its_slot(open_hub, where):
     async def chat(turn):

@@ -117,7 +117,7 @@ async def test_the_block_exits_past_a_handler_and_a_sink_that_ignore_cancellatio
     assert outside.said == ["reply"]
 
 
-@pytest.mark.reopens
+@pytest.mark.any_backend
 @pytest.mark.parametrize("error", [ValueError("mine"), SystemExit(3), ExceptionGroup("mine", [KeyError()])])
 async def test_an_exception_from_the_block_comes_out_as_itself_after_a_clean_stop(open_hub, error):
     gates = Gates()

@@ -5,7 +5,7 @@ import os
 import anyio
 import pytest
 
-from coordinator import Agent, InvalidInput, Limits, Message, NotFound, Subtask
+from coordinator import Agent, Busy, InvalidInput, Limits, Message, NotFound, Subtask
 
 from .rigs import CHAT, MOMENT, Gates, Outside, echo, result_of, until, until_state
 
@@ -338,6 +338,28 @@ async def test_aborting_the_turn_that_spawned_ends_its_dispatch_and_no_other(ope
         family.open("hold")
         await hub.wait_idle()
     assert [notice.data["dispatch_id"] for notice in family.heard] == [earlier]
+
+
+async def test_a_finished_child_cannot_be_deleted_while_its_result_is_needed(open_hub):
+    family = Family(task("a"), task("b", "hold", after="a"))
+
+    async def parent(turn):
+        await family.parent(turn)
+        await family.stop_at("parent")
+
+    async with open_hub(parent, family.child) as hub:
+        await hub.session("parent", "alice").send("call")
+        await family.reached("hold")
+        key = (await hub.session("parent", "alice").children())[0].tasks[0].session_key
+        (child,) = [hub.session(s.agent, s.id) for s in await hub.sessions() if s.key == key]
+        for gate in ("hold", "parent"):
+            await family.reached(gate)
+            with pytest.raises(Busy):
+                await child.delete()
+            family.open(gate)
+        await hub.wait_idle()
+        await child.delete()
+        assert await child.history() == []
 
 
 async def test_a_call_whose_dispatch_is_aborted_returns_as_terminated(open_hub):

@@ -5,7 +5,7 @@ from functools import partial
 import anyio
 import pytest
 
-from coordinator import Agent, NotFound, Subtask
+from coordinator import Agent, NotFound, StepFailed, Subtask
 
 from .rigs import (
     CHAT,
@@ -194,6 +194,29 @@ async def test_a_wait_that_loses_a_race_is_withdrawn_and_loses_it_again_on_repla
     async with open_hub(chat) as hub:
         await hub.answer(ids["confirm"], "confirmed")
         assert (await hub.wait(receipt.submission_id)).result == ["deputy agrees", "confirmed"]
+
+
+@pytest.mark.reopens
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("limit", ["cancel scope", "step timeout"])
+async def test_a_handlers_own_timeout_around_a_wait_starts_again_after_a_restart(open_hub, limit):
+    async def chat(turn):
+        if limit == "cancel scope":
+            with anyio.move_on_after(100):
+                await asker(turn)
+        else:
+            with pytest.raises(StepFailed, match="TimeoutError"):
+                await turn.step("tool", asker, turn, timeout=100)
+        return "gave up"
+
+    agent = Agent("chat", chat, max_attempts=1, timeout=5)
+    async with open_hub(agent) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await anyio.sleep(60)
+    async with open_hub(agent) as hub:
+        with anyio.fail_after(101):
+            assert (await hub.wait(receipt.submission_id)).result == "gave up"
+        assert await hub.questions() == []
 
 
 async def test_a_subagents_question_goes_to_the_route_of_its_root(open_hub):
