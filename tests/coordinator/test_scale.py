@@ -139,7 +139,7 @@ async def test_tiny_buffers_change_no_behaviour(machine, autojump_clock):
 
 
 async def test_a_host_task_that_burns_a_millisecond_between_checkpoints_does_not_starve_the_journal(tmp_path):
-    """A starved writer gets the GIL back only once for each 5 ms, and needs it after every statement."""
+    """The host never lets the loop go idle, and a round of two commits must still take few of its steps."""
     rounds, burns_for_each_round, finished = 5, 200, []
 
     async def client(number):
