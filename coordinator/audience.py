@@ -115,23 +115,23 @@ class Feed:
 class Audience:
     def __init__(self) -> None:
         self.waiters: dict[str, list[Future[Settled | None]]] = {}
-        self._feeds: dict[tuple[str | None, str | None], list[Feed]] = {}
-        """By `(agent, session key)`, where `None` stands for all."""
+        self.topics: dict[tuple[str | None, str | None], list[Feed]] = {}
+        """The feeds, by `(agent, session key)`, where `None` stands for all."""
 
     def subscribe(self, feed: Feed, agent: str | None, session_key: str | None) -> None:
-        self._feeds.setdefault((agent, session_key), []).append(feed)
+        self.topics.setdefault((agent, session_key), []).append(feed)
 
     def unsubscribe(self, feed: Feed, agent: str | None, session_key: str | None) -> None:
-        feeds = self._feeds[agent, session_key]
+        feeds = self.topics[agent, session_key]
         feeds.remove(feed)
         if not feeds:
-            del self._feeds[agent, session_key]
+            del self.topics[agent, session_key]
 
     def feeds(self, agent: str, session_key: str) -> list[Feed]:
-        if not self._feeds:
+        if not self.topics:
             return []
         topics = ((agent, session_key), (agent, None), (None, None))
-        return [feed for topic in topics for feed in self._feeds.get(topic, ())]
+        return [feed for topic in topics for feed in self.topics.get(topic, ())]
 
     def announce_entries(self, agent: str, session_key: str, after: int, until: int) -> None:
         for feed in self.feeds(agent, session_key):
@@ -147,7 +147,7 @@ class Audience:
             self.wake(submission_id, None)
 
     def all_feeds(self) -> list[Feed]:
-        return [feed for feeds in self._feeds.values() for feed in feeds]
+        return [feed for feeds in self.topics.values() for feed in feeds]
 
     def close(self) -> None:
         self.wake_all()

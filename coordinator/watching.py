@@ -71,8 +71,8 @@ async def open_watch(
     watch = Watch(root, feed)
     audience.subscribe(feed, agent, session_key)
     try:
+        await journal.flush()  # What was submitted before we subscribed may not be announced.
         if session_key is not None:
-            # Subscribing came first, so each entry is either up to here or announced, or both.
             (last,) = await journal.read(last_entry(session_key))
             stored = last[0][0] if last else 0
             watch._position = max(stored, after or 0)

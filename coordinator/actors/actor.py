@@ -92,10 +92,10 @@ class SessionActor:
 
     def submit(self, tx: Transaction, *, urgent: bool = True) -> None:
         runtime, offset = self.runtime, self.session.last_offset
-        if offset != self._announced_offset:
+        if offset != self._announced_offset and runtime.audience.topics:
             announce = runtime.audience.announce_entries
             tx.after(partial(announce, self.agent_name, self.key, self._announced_offset, offset))
-            self._announced_offset = offset
+        self._announced_offset = offset
         self.journal.submit(tx, urgent=urgent)
         self._changing = False
         if self.ledger.host or self.ledger.queue:

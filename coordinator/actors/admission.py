@@ -144,7 +144,7 @@ class Admission:
         if row is None:
             raise BrokenInvariant(f"the new submission {input.submission_id!r} was refused")
         actor.window.offer(row, input, always=actor.ledger.head is row)
-        tx.after(partial(actor.runtime.admitted.add, row.submission_id))
+        actor.runtime.admitted.add(row.submission_id)
 
     def _delay(self, tx: Transaction, input: SubmissionInput) -> None:
         actor, request = self.actor, self.request

@@ -148,7 +148,7 @@ async def test_a_failed_commit_fails_every_waiter_and_all_that_follows(journal):
         nursery.start_soon(write, "committing")
         await tap.wait_for_commits(1)
         nursery.start_soon(write, "waiting")
-        while journal.open_batch.is_empty:
+        while not journal.open_batch.rows:
             await trio.lowlevel.checkpoint()
         tap.release()
     await write("later")

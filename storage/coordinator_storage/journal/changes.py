@@ -54,10 +54,6 @@ class Batch:
         self._groups: dict[Table[Any], dict[int, dict[object, dict[Values, None]]]] = {}
         """For each column that a read has asked by, the keys of the rows that have had each value."""
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.rows or self.range_deletes)
-
     def add(self, transaction: Transaction) -> None:
         last = None
         for table, kind, change in transaction.changes:

@@ -70,7 +70,7 @@ class Journal:
                 on_failure(type(self.failure)(*self.failure.args))
             return
         batch = self.committing
-        if not self.open_batch.is_empty:
+        if self.open_batch.rows:
             batch = self.open_batch
             self._wanted.set()
         if batch is None:
