@@ -9,82 +9,40 @@ import contextvars
 import math
 import sys
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, Generic, TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar
 
 import trio
 from trio.lowlevel import Abort
 
 from coordinator import Closed
 
-from .cancellation import hold_cancellation
+from .calls import Calls, Crossing, TrioCall, Workers, deadline_shown
 
 T = TypeVar("T")
 
 _LAST_CALLS_SECONDS = 1.0
 
-# A durable wait looks for a deadline around it, such as a step's timeout. Calls are shown one that never
-# comes, since the real one must reach them through the asyncio code in between, which may shield them.
-_deadline_shown = contextvars.ContextVar("coordinator deadline", default=math.inf)
 
-
-class _Crossing(Generic[T]):
-    def __init__(self, fn: Callable[[], Awaitable[T]]) -> None:
-        self._fn = fn
-        self._value: T | None = None
-        self._error: BaseException | None = None
-
-    def result(self) -> T:
-        if self._error is None:
-            return cast("T", self._value)
-        try:
-            raise self._error
-        finally:
-            self._error = None  # Its traceback holds this object.
-
-
-class TrioCall(_Crossing[T]):
-    """Trio code that asyncio waits for."""
-
-    def __init__(self, fn: Callable[[], Awaitable[T]]) -> None:
-        super().__init__(fn)
-        self.scope = trio.CancelScope(deadline=_deadline_shown.get())
-        self.ended = asyncio.Event()
-        self.on_end: list[Callable[[], object]] = [self.ended.set]
-        self._context = contextvars.copy_context()
-
-    async def run(self) -> None:
-        for variable, value in self._context.items():
-            variable.set(value)
-        try:
-            with self.scope:
-                self._value = await self._fn()
-        except BaseException as error:  # Nothing may escape a system task.
-            self._error = error
-        for callback in self.on_end:
-            callback()
-
-
-class _AsyncioCall(_Crossing[T]):
+class _AsyncioCall(Crossing[T]):
     """Asyncio code that trio waits for."""
 
     def __init__(self, fn: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(fn)
         self._waiter: trio.lowlevel.Task | None = trio.lowlevel.current_task()
         context = contextvars.copy_context()
         if trio.current_effective_deadline() < math.inf:
-            context.run(_deadline_shown.set, sys.float_info.max)
-        self.task = loop.create_task(self._run(), name="coordinator callback", context=context)
+            context.run(deadline_shown.set, sys.float_info.max)
+        self.task = loop.create_task(self._run(fn), name="coordinator callback", context=context)
         self.task.add_done_callback(self.release)
 
-    async def _run(self) -> None:
+    async def _run(self, fn: Callable[[], Awaitable[T]]) -> None:
         try:
-            self._value = await self._fn()
+            self.value = await fn()
         except (Exception, BaseExceptionGroup, SystemExit) as error:  # The last would end the loop.
-            self._error = error
+            self.error = error
 
     def forward_cancellation(self, _: object) -> Abort:
         self.task.cancel()
@@ -94,29 +52,6 @@ class _AsyncioCall(_Crossing[T]):
         if self._waiter is not None:
             trio.lowlevel.reschedule(self._waiter)
             self._waiter = None
-
-
-class Calls:
-    """Calls into trio that are in flight, and that must not outlive their owner."""
-
-    def __init__(self) -> None:
-        self.is_closed = False
-        self._running: dict[TrioCall[Any], None] = {}
-
-    def add(self, call: TrioCall[Any]) -> None:
-        self._running[call] = None
-        call.on_end.append(lambda: self._running.pop(call))
-
-    async def aclose(self, patience: float = 0) -> None:
-        """In trio: cancel those that take more than `patience` seconds, and wait for them all."""
-        self.is_closed = True
-        for call in self._running:
-            call.scope.deadline = trio.current_time() + patience
-        while self._running:
-            ended = trio.Event()
-            next(reversed(self._running)).on_end.append(ended.set)
-            with trio.CancelScope(shield=True):
-                await ended.wait()
 
 
 class Bridge:
@@ -137,43 +72,32 @@ class Bridge:
         self._thread_id = threading.get_ident()
         self._keep_trio = keep_trio
         self._calls = Calls()
-        self._unstarted: deque[TrioCall[Any]] = deque()
+        self._workers = Workers()
         self._callbacks: dict[_AsyncioCall[Any], None] = {}
 
     # From asyncio
 
-    def start(self, fn: Callable[[], Awaitable[T]]) -> TrioCall[T]:
-        call = TrioCall(fn)
-        trio.lowlevel.spawn_system_task(
-            self._run_oldest, name="coordinator call", context=contextvars.Context()
-        )
-        self._unstarted.append(call)
+    def start(self, fn: Callable[[], Awaitable[T]], *owners: Calls) -> TrioCall[T]:
+        call = TrioCall(fn, owners)
+        self._workers.start(call)
         return call
-
-    async def _run_oldest(self) -> None:
-        """Trio starts tasks in any order, and asyncio programs count on first come, first served."""
-        await self._unstarted.popleft().run()
 
     async def in_trio(
         self,
         fn: Callable[[], Awaitable[T]],
-        owner: Calls | None = None,
-        cancel: Callable[[TrioCall[T]], object] = lambda call: call.scope.cancel(),
+        *owners: Calls,
+        cancel: Callable[[TrioCall[T]], object] = TrioCall.cancel,
     ) -> T:
         """Await `fn()`. If it ends in spite of a cancellation, the next await is cancelled instead."""
         self._check_loop()
         if self._calls.is_closed:  # Only the object itself knows what it answers now.
             async with self._keep_trio():
-                return await self._wait(self.start(fn), cancel)
-        call = self.start(fn)
-        self._calls.add(call)
-        if owner is not None:
-            owner.add(call)
-        return await self._wait(call, cancel)
-
-    async def _wait(self, call: TrioCall[T], cancel: Callable[[TrioCall[T]], object]) -> T:
-        held = await hold_cancellation(call.ended, lambda: cancel(call))
-        if call.scope.cancelled_caught:
+                call = self.start(fn)
+                held = await call.ended.wait(call.cancel)
+        else:
+            call = self.start(fn, self._calls, *owners)
+            held = await call.ended.wait(partial(cancel, call))
+        if call.was_cancelled:
             if held is not None:
                 raise held.error
             if self._calls.is_closed:
@@ -234,4 +158,5 @@ class Bridge:
             if not callback.task.cancelling():
                 callback.task.cancel()
             callback.release()
+        self._workers.dismiss()
         await self._calls.aclose(_LAST_CALLS_SECONDS)

@@ -26,24 +26,33 @@ class HeldCancellation:
             self._task.cancel(*self.error.args[:1])
 
 
-async def hold_cancellation(
-    event: asyncio.Event, on_cancel: Callable[[], object] = lambda: None
-) -> HeldCancellation | None:
-    """Wait for `event`, however often the task is cancelled."""
-    task = asyncio.current_task()
-    if task is None:
-        raise RuntimeError("the coordinator must be awaited in an asyncio task")
-    held, requests = None, task.cancelling()
-    while not event.is_set():
-        try:
-            await event.wait()
-        except asyncio.CancelledError as error:
-            requests = max(0, min(requests, task.cancelling() - 1))
-            held = HeldCancellation(error, task, requests)
-            on_cancel()
-    return held
+class Latch:
+    """An event for one waiter, that outlasts the waiter's cancellation."""
 
+    is_set = False
+    _waiter: asyncio.Future[None] | None = None
 
-async def wait_shielded(event: asyncio.Event) -> None:
-    if held := await hold_cancellation(event):
-        held.postpone()
+    def set(self) -> None:
+        self.is_set = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, on_cancel: Callable[[], object] = lambda: None) -> HeldCancellation | None:
+        """Wait until it is set, however often the task is cancelled."""
+        task = asyncio.current_task()
+        if task is None:
+            raise RuntimeError("the coordinator must be awaited in an asyncio task")
+        held, requests = None, task.cancelling()
+        while not self.is_set:
+            self._waiter = task.get_loop().create_future()
+            try:
+                await self._waiter
+            except asyncio.CancelledError as error:
+                requests = max(0, min(requests, task.cancelling() - 1))
+                held = HeldCancellation(error, task, requests)
+                on_cancel()
+        return held
+
+    async def wait_shielded(self) -> None:
+        if held := await self.wait():
+            held.postpone()

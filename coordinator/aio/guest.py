@@ -11,7 +11,7 @@ from typing import Any
 
 import trio
 
-from .cancellation import wait_shielded
+from .cancellation import Latch
 
 
 class _Guest:
@@ -19,7 +19,7 @@ class _Guest:
         self.loop = loop
         self.users = 0
         self.dismissed = trio.Event()
-        self.ended = asyncio.Event()
+        self.waiters: list[Latch] = []
         trio.lowlevel.start_guest_run(
             self._stay,
             run_sync_soon_threadsafe=loop.call_soon_threadsafe,
@@ -37,8 +37,13 @@ class _Guest:
 
     def _end(self, outcome: Any) -> None:
         _thread.guest = None
-        self.ended.set()
+        for waiter in self.waiters:
+            waiter.set()
         outcome.unwrap()
+
+    async def wait_ended(self) -> None:
+        self.waiters.append(ended := Latch())
+        await ended.wait_shielded()
 
 
 def _interrupt() -> None:
@@ -63,7 +68,7 @@ async def guest_run() -> AsyncIterator[None]:
             )
         if guest.users:
             break
-        await guest.ended.wait()
+        await guest.wait_ended()
     else:
         guest = _thread.guest = _Guest(loop)
     guest.users += 1
@@ -73,4 +78,4 @@ async def guest_run() -> AsyncIterator[None]:
         guest.users -= 1
         if not guest.users:
             guest.dismissed.set()
-            await wait_shielded(guest.ended)
+            await guest.wait_ended()

@@ -11,7 +11,6 @@ import trio
 import coordinator
 
 from .bridge import Bridge
-from .cancellation import wait_shielded
 from .guest import guest_run
 from .proxies import Translator
 
@@ -38,8 +37,7 @@ class _Block:
         self._canary = loop.create_task(asyncio.Event().wait(), name="coordinator")
         self._bridge = Bridge(loop, guest_run, lambda: self._canary.cancelling())
         self._call = self._bridge.start(lambda: self._hold(database, options))
-        self._call.on_end += [self._answered.set, self._canary.cancel]
-        self._canary.add_done_callback(lambda _: self._call.scope.cancel())
+        self._canary.add_done_callback(lambda _: self._call.cancel())
 
     async def _hold(self, database: Any, options: dict[str, Any]) -> None:
         translator = Translator(self._bridge)
@@ -52,21 +50,24 @@ class _Block:
                 await self._left.wait()
         finally:
             await self._bridge.aclose()
+            self._answered.set()
 
     async def enter(self) -> coordinator.Coordinator:
         await self._answered.wait()
         if self.hub is None:
-            self._call.result()
+            await self.close()
             raise asyncio.CancelledError("every task was cancelled while the coordinator opened")
         return self.hub
 
     async def drain(self) -> None:
         self._left.set()
-        await self._call.ended.wait()
+        if held := await self._call.ended.wait(self._call.cancel):
+            raise held.error
 
     async def close(self) -> None:
-        self._call.scope.cancel()
-        await wait_shielded(self._call.ended)
+        self._call.cancel()
+        await self._call.ended.wait_shielded()
+        self._canary.cancel()
         self._call.result()
 
 

@@ -17,7 +17,8 @@ import attrs
 from coordinator import Agent, Sink, StaleAttempt, Turn
 from coordinator_storage.completions.registry import RegistrySnapshot
 
-from .bridge import Bridge, Calls, TrioCall
+from .bridge import Bridge
+from .calls import Calls, TrioCall
 
 T = TypeVar("T")
 
@@ -58,12 +59,6 @@ class _ForAsyncio(_StandIn):
         if isinstance(member, MethodType):
             return partial(self._call, member)
         return self._translator.for_asyncio(member)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in ("_target", "_translator", "_calls"):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._target, name, value)
 
     def _bind(self, method: Callable[..., T], args: Iterable[Any], kwargs: dict[str, Any]) -> Callable[[], T]:
         for_trio = self._translator.for_trio
@@ -112,6 +107,8 @@ class _TurnForAsyncio(_ForAsyncio):
         super().__init__(translator, turn)
         self._calls = calls
 
+    state = property(lambda self: self._target.state, lambda self, new: setattr(self._target, "state", new))
+
     async def step(self, name: str, fn: Any, *args: object, **options: Any) -> Any:
         return await self._await(self._target.step, name, self._translator.callback(fn), *args, **options)
 
@@ -124,13 +121,13 @@ class _TurnForAsyncio(_ForAsyncio):
         # A step's arguments come back to asyncio as they are.
         is_step = method.__name__ == "step"
         fn = partial(method, *args, **kwargs) if is_step else self._bind(method, args, kwargs)
-        return await self._translator.bridge.in_trio(fn, self._calls, self._cancel)
+        return await self._translator.bridge.in_trio(fn, self._calls, cancel=self._cancel)
 
     def _cancel(self, call: TrioCall[Any]) -> None:
         if self._translator.bridge.is_swept() and self._target.cancel_reason is None:
             # The call is left to end with the turn, so that it is not recorded as cancelled by the handler.
             raise asyncio.CancelledError
-        call.scope.cancel()
+        call.cancel()
 
 
 class _ForTrio(_StandIn):

@@ -184,6 +184,25 @@ async def test_waiting_for_ones_own_session_is_a_deadlock():
 
 
 @on_asyncio
+async def test_a_call_from_outside_is_not_taken_for_the_turns_last_one():
+    called, released = asyncio.Event(), asyncio.Event()
+
+    async def handler(turn):
+        await asyncio.gather(*(turn.history() for _ in range(4)))
+        called.set()
+        await released.wait()
+
+    async with open_coordinator(":memory:", agents=[Agent("a", handler)]) as hub:
+        session = hub.session("a", "1")
+        await session.send("first")
+        await called.wait()
+        prompt = asyncio.create_task(session.prompt("second"))
+        await session.status()
+        released.set()
+        assert (await prompt).outcome == "completed"
+
+
+@on_asyncio
 async def test_a_sinks_refusal_reaches_the_outbox():
     async def deliver(item):
         raise Undeliverable("blocked")
