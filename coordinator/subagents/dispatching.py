@@ -145,6 +145,8 @@ class Subagents:
     ) -> str:
         """Open a dispatch in the parent's transaction. With no `reply_target`, the call awaits the result."""
         session, dispatch_id = attempt.session.row, dispatch_id_of(call_id)
+        if attempt.row.abort_requested_at is not None:  # The abort has been down the tree already.
+            return dispatch_id
         place, root_key = place_of(session), session.root_key or session.session_key
         tasks = []
         for subtask in subtasks:
