@@ -1,9 +1,13 @@
 """The features of the built-in workload."""
 
 from .deletion import Deletion
+from .directory import Directory
 from .feature import Feature
+from .replies import Replies
 from .stores import BareStore
+from .subagents import Subagents
 from .turns import Turns
+from .waits import Waits
 from .watches import Watches
 
 FEATURES: tuple[type[Feature], ...] = (
@@ -11,4 +15,8 @@ FEATURES: tuple[type[Feature], ...] = (
     Deletion,
     Watches,
     BareStore,
+    Subagents,
+    Replies,
+    Waits,
+    Directory,
 )

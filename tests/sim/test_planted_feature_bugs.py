@@ -1,0 +1,263 @@
+"""A bug for each checker of subagents, replies, waits and the directory, patched into the product.
+
+Each budget of seeds is several times what its bug needs on average, since seeds shift as code changes.
+"""
+
+import itertools
+
+import attrs
+
+from coordinator import Coordinator
+from coordinator.actors import parking
+from coordinator.actors.runtime import Runtime
+from coordinator.messaging import envelopes, notices, recovery, router
+from coordinator.messaging.holds import Holds
+from coordinator.messaging.receivers import LocalReceiver
+from coordinator.messaging.resolution import Viewpoint
+from coordinator.outbox.outbox import Outbox
+from coordinator.subagents import dispatching
+from coordinator.subagents.dispatching import Subagents
+from coordinator.subagents.stopping import Stopper
+from coordinator.supervisors.relay import Relay
+from coordinator.turn import recorder
+from coordinator_storage.completions.ledger import DispatchLedger
+from coordinator_storage.directory import ledger
+from coordinator_storage.directory.tables import CLAIMS, DELIVERIES, HOLDS, SUBSCRIPTIONS
+from coordinator_storage.journal import Query
+from coordinator_storage.submissions.ledger import SubmissionLedger
+
+from .planting import caught
+
+# Subagents
+
+
+def test_a_notice_that_is_admitted_twice_is_caught(monkeypatch):
+    notice_request, notify = dispatching.notice_request, Subagents._notify
+
+    def keyless(*args, **options):
+        request = notice_request(*args, **options)
+        request.items = [type(item)(item.message) for item in request.items]
+        return request
+
+    async def notify_twice(subagents, actor, dispatch_id):
+        for _ in range(2):
+            await notify(subagents, actor, dispatch_id)
+
+    monkeypatch.setattr(dispatching, "notice_request", keyless)
+    monkeypatch.setattr(Subagents, "_notify", notify_twice)
+    caught(features=["Subagents"], within=40, checks={"a parent hears once"})
+
+
+def test_a_parent_that_is_never_told_is_caught(monkeypatch):
+    async def tell_nobody(subagents, actor, dispatch_id):
+        pass
+
+    monkeypatch.setattr(Subagents, "_notify", tell_nobody)
+    caught(features=["Subagents"], within=40, checks={"a parent hears once", "nothing owed"})
+
+
+def test_a_failed_child_reported_as_completed_is_caught(monkeypatch):
+    monkeypatch.setitem(dispatching._OUTCOMES, "failed", "completed")
+    caught(features=["Subagents"], within=80, checks={"a parent hears the truth", "dependencies come first"})
+
+
+def test_a_task_that_starts_twice_is_caught(monkeypatch):
+    begin = Subagents.begin
+
+    def begin_twice(subagents, tx, attempt, call_id, subtasks, reply_target):
+        if reply_target:
+            begin(subagents, tx, attempt, f"{call_id} again", subtasks, reply_target)
+        return begin(subagents, tx, attempt, call_id, subtasks, reply_target)
+
+    monkeypatch.setattr(Subagents, "begin", begin_twice)
+    caught(features=["Subagents"], within=40, checks={"a task starts once"})
+
+
+def test_a_task_that_waits_for_only_one_dependency_is_caught(monkeypatch):
+    def start_at_once(subagents, tx, ledger, plan, task):
+        subagents._owe(tx, "start", task.session_key, ledger.row.dispatch_id, task.name)
+
+    monkeypatch.setattr(Subagents, "_consider", start_at_once)
+    caught(features=["Subagents"], within=60, checks={"dependencies come first"})
+
+
+def test_a_dispatch_that_stays_owed_is_caught(monkeypatch):
+    monkeypatch.setattr(DispatchLedger, "close", lambda *args: None)
+    caught(features=["Subagents"], within=20, checks={"nothing owed"})
+
+
+def test_an_abort_that_leaves_the_children_running_is_caught(monkeypatch):
+    monkeypatch.setattr(Stopper, "_on_abort", lambda *args: None)
+    caught(features=["Subagents"], within=200, checks={"aborts reach down"})
+
+
+def test_a_notice_for_a_deleted_parents_successor_is_caught(monkeypatch):
+    monkeypatch.setattr(Stopper, "_on_delete", lambda *args: None)
+    monkeypatch.setattr(dispatching, "place_of", lambda row: row.id if row.parent_key else "place")
+    caught(features=["Subagents"], within=200, checks={"a successor hears nothing"})
+
+
+# Replies
+
+
+def test_an_item_that_is_dropped_when_its_sink_fails_is_caught(monkeypatch):
+    monkeypatch.setattr(Relay, "_put_off", lambda relay, debt, seconds, cause: relay._discharge(debt))
+    caught(features=["Replies"], within=20, checks={"delivered or dead"})
+
+
+def test_items_that_overtake_each_other_are_caught(monkeypatch):
+    accept = Relay._accept
+    monkeypatch.setattr(Relay, "_accept", lambda relay, it: accept(relay, attrs.evolve(it, lane=it.debt_id)))
+    caught(features=["Replies"], within=20, checks={"replies in order"})
+
+
+def test_a_claim_that_a_restart_forgets_is_caught(monkeypatch):
+    accept = Relay._accept
+    monkeypatch.setattr(Relay, "_accept", lambda relay, it: accept(relay, attrs.evolve(it, claimed_at=None)))
+    caught(features=["Replies"], within=60, checks={"at most once"})
+
+
+def test_a_retry_after_that_is_ignored_is_caught(monkeypatch):
+    put_off = Relay._put_off
+    monkeypatch.setattr(Relay, "_put_off", lambda relay, debt, seconds, why: put_off(relay, debt, 0, why))
+    caught(features=["Replies"], within=30, checks={"retry after"})
+
+
+def test_a_reply_that_leaves_before_its_commit_is_caught(monkeypatch):
+    enqueue = Outbox.enqueue
+
+    def enqueue_hastily(outbox, tx, debt):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(tx), "after", lambda tx, callback: callback())
+            enqueue(outbox, tx, debt)
+
+    monkeypatch.setattr(Outbox, "enqueue", enqueue_hastily)
+    caught(features=["Replies"], within=300, checks={"no reply taken back"})
+
+
+# Waits
+
+
+def test_a_late_answer_that_is_said_to_win_is_caught(monkeypatch):
+    answer = Coordinator.answer
+
+    async def always_win(hub, question_id, value):
+        await answer(hub, question_id, value)
+        return True
+
+    monkeypatch.setattr(Coordinator, "answer", always_win)
+    caught(features=["Waits"], within=20, checks={"the first answer wins"})
+
+
+def test_a_crash_that_costs_a_parked_turn_an_attempt_is_caught(monkeypatch):
+    monkeypatch.setattr(SubmissionLedger, "excuse", lambda *args: None)
+    caught(features=["Waits"], within=80, checks={"parking is free"})
+
+
+def test_a_parked_turn_that_is_replayed_at_every_open_is_caught(monkeypatch):
+    monkeypatch.setattr(parking, "_excuse", lambda attempt: "woken")
+    caught(features=["Waits"], within=150, checks={"parking is free"})
+
+
+def test_timers_that_all_fire_at_a_restart_are_caught(monkeypatch):
+    monkeypatch.setattr(Runtime, "seconds_until", lambda *args, **options: 0.0)
+    caught(features=["Waits"], within=40, checks={"timers are never early"})
+
+
+def test_a_wait_that_a_replay_cannot_recognize_is_caught(monkeypatch):
+    serial = itertools.count()
+    monkeypatch.setattr(recorder, "digest", lambda arguments: str(next(serial)))
+    caught(features=["Waits"], within=20, checks={"waits end"})
+
+
+# The directory
+
+
+def test_a_repeat_that_ignores_its_receipt_is_caught(monkeypatch):
+    send = router.Router._send
+
+    async def forget_then_send(self, envelope, flaw, viewpoint):
+        tx = self._journal.begin()
+        tx.delete(DELIVERIES, envelope.message_id)
+        self._journal.submit(tx)
+        return await send(self, envelope, flaw, viewpoint)
+
+    monkeypatch.setattr(router.Router, "_send", forget_then_send)
+    checks = {"one receipt for a message", "mail is admitted once", "handed over once"}
+    caught(features=["Directory"], within=30, checks=checks)
+
+
+def test_a_refusal_of_mail_that_was_admitted_is_caught(monkeypatch):
+    take = LocalReceiver.take
+
+    def take_and_deny(receiver, tx, envelope):
+        outcome = take(receiver, tx, envelope)
+        if outcome.status == "queued":
+            return envelopes.write_receipt(tx, envelope, envelopes.refused("it is busy"))
+        return outcome
+
+    monkeypatch.setattr(LocalReceiver, "take", take_and_deny)
+    caught(features=["Directory"], within=60, checks={"mail is admitted once"})
+
+
+def test_a_receipt_that_is_not_the_adapters_answer_is_caught(monkeypatch):
+    hand_over = router.hand_over
+
+    async def always_delivered(*args):
+        return attrs.evolve(await hand_over(*args), status="delivered")
+
+    monkeypatch.setattr(router, "hand_over", always_delivered)
+    caught(features=["Directory"], within=100, checks={"receipts have causes"})
+
+
+def test_an_uncertain_message_that_is_sent_again_is_caught(monkeypatch):
+    async def drop_claims(journal, tx):
+        for claim in await journal.select_all(Query(CLAIMS, order=CLAIMS.key)):
+            tx.delete(CLAIMS, claim.message_id)
+            tx.delete(DELIVERIES, claim.message_id)
+        return ()
+
+    monkeypatch.setattr(recovery, "_close_claims", drop_claims)
+    caught(features=["Directory"], within=100, checks={"handed over once"})
+
+
+def test_held_mail_that_a_restart_loses_is_caught(monkeypatch):
+    async def drop_holds(holds):
+        journal = holds._runtime.journal
+        rows = await journal.select_all(Query(HOLDS, order=HOLDS.key))
+        for row in rows:
+            await holds.refuse(row.receiver, row.message_id, "it was held in memory")
+
+    monkeypatch.setattr(Holds, "load", drop_holds)
+    caught(features=["Directory"], within=200, checks={"held mail survives", "receipts have causes"})
+
+
+def test_a_subscription_that_a_restart_loses_is_caught(monkeypatch):
+    async def drop_subscriptions(router, tx):
+        query = Query(SUBSCRIPTIONS, order=SUBSCRIPTIONS.key)
+        router.notices.drop(tx, await router.runtime.journal.select_all(query))
+        return ()
+
+    monkeypatch.setattr(recovery, "_sweep_subscriptions", drop_subscriptions)
+    caught(features=["Directory"], within=200, checks={"one idle notice"})
+
+
+def test_mail_for_a_later_generation_is_caught(monkeypatch):
+    for module in (envelopes, notices):
+        monkeypatch.setattr(module, "is_for", lambda generation, entry: entry is not None)
+    caught(features=["Directory"], within=200, checks={"generations are apart"})
+
+
+def test_mail_for_another_tenant_is_caught(monkeypatch):
+    monkeypatch.setattr(Viewpoint, "sees", lambda viewpoint, entry: True)
+    caught(features=["Directory"], within=50, checks={"tenants are apart"})
+
+
+def test_a_name_with_two_holders_is_caught(monkeypatch):
+    monkeypatch.setattr(ledger, "check_name_is_free", lambda holders, address: None)
+    caught(features=["Directory"], within=50, checks={"a name has one holder"})
+
+
+def test_a_ring_without_a_hop_budget_is_caught(monkeypatch):
+    monkeypatch.setattr(router, "HOP_BUDGET", 1000)
+    caught(features=["Directory"], within=100, checks={"a ring stops"})
