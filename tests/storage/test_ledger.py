@@ -1,12 +1,14 @@
 """The ledger with no loop and no disk: above all, the rules that no store operation reaches."""
 
+from itertools import product, takewhile
+
 import attrs
 import pytest
 
 from coordinator_storage import Durability, Route
 from coordinator_storage.journal import Batch, Transaction
-from coordinator_storage.submissions.ledger import SubmissionLedger, Verdict, may_join
-from coordinator_storage.submissions.records import Failure
+from coordinator_storage.submissions.ledger import UNREADABLE, SubmissionLedger, Verdict, may_join
+from coordinator_storage.submissions.records import Failure, SettledRecord
 from coordinator_storage.submissions.sequence import Sequence
 from coordinator_storage.submissions.tables import SUBMISSIONS, Reservation, SubmissionRow, failure_of
 from coordinator_storage.submissions.transitions import TRANSITIONS, BrokenInvariant, advance
@@ -24,9 +26,9 @@ class Bench:
         for id in queued:
             self.do("mark_ready", id)
 
-    def do(self, method, *arguments):
+    def do(self, method, *arguments, **options):
         transaction = Transaction(self.now)
-        result = getattr(self.ledger, method)(transaction, *arguments)
+        result = getattr(self.ledger, method)(transaction, *arguments, **options)
         batch = Batch()
         batch.add(transaction)
         self.written = [id for (id,) in batch.rows.get(SUBMISSIONS, {})]
@@ -34,6 +36,8 @@ class Bench:
         stored = sorted((SubmissionRow(*row) for row in self.disk.values()), key=lambda row: row.sequence)
         reloaded = SubmissionLedger(SESSION, Sequence(), [row for row in stored if row.settled_at is None])
         assert list(map(attrs.asdict, reloaded.rows())) == list(map(attrs.asdict, self.ledger.rows()))
+        assert list(reloaded.queue) == list(self.ledger.queue)
+        assert reloaded.attached.keys() == self.ledger.attached.keys()
         return result
 
     def claim(self, id):
@@ -76,6 +80,65 @@ def test_the_fence_names_the_submission_the_attempt_and_the_status():
     assert [owned("a", "first"), owned("a", "first", or_reserved=True)] == [None, host]
 
 
+def test_an_admission_is_ready_and_has_hops_only_if_it_says_so():
+    bench = Bench()
+    plain = bench.do("admit", direct("plain"))
+    routed = bench.do("admit", direct("routed"), origin="{}", hop_count=3, ready=True)
+    assert (plain.origin, plain.hop_count, plain.canonical_ready_at) == (None, 0, None)
+    assert (routed.origin, routed.hop_count, routed.canonical_ready_at) == ("{}", 3, 100)
+
+
+def test_an_empty_session_has_nothing_to_claim():
+    assert Bench().claim("a") is None
+
+
+def test_a_row_is_found_wherever_it_is():
+    bench = Bench("host", "joined", "queued")
+    bench.claim("host")
+    bench.join("joined")
+    assert {id: bench.ledger.find(id) for id in [*bench.rows, "other"]} == bench.rows | {"other": None}
+
+
+def test_a_requeued_row_keeps_its_count_and_its_deadline_and_nothing_else_of_the_attempt():
+    bench = Bench("a")
+    queued = attrs.asdict(bench.rows["a"])
+    host = bench.claim("a")
+    spent = {"attempt_count": 1, "timeout_at": host.timeout_at}
+    bench.do("request_recovery", host)
+    assert bench.do("requeue", host)
+    assert attrs.asdict(host) == queued | spent
+
+
+def test_only_a_direct_submission_can_reserve_its_settlement():
+    bench = Bench()
+    bench.do("admit", attrs.evolve(direct("a"), kind="dispatch"), ready=True)
+    assert bench.do("reserve", bench.claim("a"), Reservation("record", completed("a"))) is False
+    assert bench.written == []
+
+
+@pytest.mark.parametrize(
+    ("record", "verdict"),
+    [
+        ({"outcome": "completed"}, Verdict("completed")),
+        ({"outcome": "completed", "result_text": ""}, Verdict("completed", '""')),
+        ({"outcome": "failed", "error": "no"}, Verdict("failed", None, Failure("raised", "", "no"))),
+        ({"outcome": "failed", "result_text": "x"}, Verdict("failed", None, Failure("raised", "", "failed"))),
+        ({"outcome": "aborted"}, Verdict("aborted", None, Failure("aborted", "", "aborted"))),
+    ],
+)
+def test_a_reserved_settlement_ends_as_its_record_says(record, verdict):
+    bench = Bench("a")
+    host = bench.claim("a")
+    bench.do("reserve", host, Reservation("record", SettledRecord(submission_id="a", **record)))
+    assert Verdict.reserved_by(host) == verdict
+
+
+def test_an_unreadable_message_fails_as_invalid():
+    bench = Bench("a")
+    (row,) = bench.do("settle", bench.rows["a"], UNREADABLE)
+    assert (row.outcome, failure_of(row).code, failure_of(row).type) == ("failed", "invalid", "")
+
+
 def test_a_queued_row_can_be_settled_from_anywhere_in_the_queue():
     bench = Bench("a", "b", "c")
     failure = Failure("unknown_agent", "", "no such agent")
@@ -104,6 +167,7 @@ def test_a_joined_row_returns_to_its_place_unapplied_and_with_the_abort():
     bench.join("b")
     assert bench.do("request_abort", bench.ledger.rows()) == ["host", "c"]
     row = bench.rows["b"]
+    assert row.input_applied_at == 100
     bench.do("revert", [row])
     assert (row.status, row.joined_into, row.input_applied_at, row.abort_requested_at) == (
         "queued",
@@ -112,6 +176,21 @@ def test_a_joined_row_returns_to_its_place_unapplied_and_with_the_abort():
         100,
     )
     assert list(bench.ledger.queue) == ["b", "c"]
+
+
+@pytest.mark.parametrize("statuses", list(product(["queued", "joining", "joined"], repeat=3)), ids="-".join)
+def test_a_resumed_turn_keeps_only_the_joins_that_overtake_nothing(statuses):
+    behind = ["b", "c", "d"]
+    bench = Bench("host", *behind)
+    host = bench.claim("host")
+    for id, status in zip(behind, statuses, strict=True):
+        if status == "joined":
+            bench.join(id)
+        elif status == "joining":
+            bench.do("claim_for_join", host, bench.rows[id])
+    bench.do("revert_unfinished_joins")
+    kept = len(list(takewhile(lambda status: status == "joined", statuses)))
+    assert (ids(bench.ledger.list_attached()), list(bench.ledger.queue)) == (behind[:kept], behind[kept:])
 
 
 def test_an_excuse_stops_the_clock_and_covers_one_attempt():

@@ -10,6 +10,7 @@ from coordinator_storage.submissions.recovery import (
     deadline,
     decide,
     interruptions,
+    is_asleep,
     is_suspect,
     presumed_dead_at,
 )
@@ -87,6 +88,12 @@ def test_the_inputs_budget_outranks_the_rows_both_ways():
 def test_the_inputs_deadline_does_not_stand_still():
     parked = running(excuse="parked", time_left_ms=500)
     assert decide(parked, Durability(max_retry=1, timeout_at=NOW - 1), NOW) is Recovery.TIMED_OUT
+
+
+def test_only_a_parked_turn_that_has_nothing_to_finish_is_left_asleep():
+    assert [each for each in [None, *EXCUSES] if is_asleep(running(excuse=each))] == ["parked"]
+    assert not is_asleep(running(excuse="parked", abort_requested_at=0))
+    assert not is_asleep(running(excuse="parked", status="terminalizing"))
 
 
 def test_a_row_is_suspect_from_its_third_unexcused_interruption():
