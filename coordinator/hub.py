@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 import attrs
 
 from coordinator_storage.completions.tables import DISPATCHES
-from coordinator_storage.errors import InvalidInput, Unavailable
+from coordinator_storage.errors import Deadlock, InvalidInput, Unavailable
 from coordinator_storage.journal import Condition, Query
 from coordinator_storage.sessions.tables import SESSIONS
 from coordinator_storage.submissions.inputs import escape
@@ -35,6 +35,7 @@ from .subagents.providers import Providers
 from .subagents.results import read_uri
 from .supervisors.life import Life
 from .supervisors.root import Root
+from .turn.blocking import waiting_frame
 from .turn.waits import answer_question, list_questions, unknown_question
 from .waiting import find_submission, unknown_submission, wait_for_settlement
 from .watching import Watch, open_watch
@@ -133,6 +134,8 @@ class Coordinator:
         """Return once nothing is unsettled or pending. Delayed, held and dead items do not count."""
         while True:
             life = await self._root.available()
+            if waiting_frame(life.runtime):
+                raise Deadlock("the coordinator is not idle until this turn ends; call wait_idle outside it")
             with suppress(Unavailable):
                 while not life.is_idle:
                     life.runtime.journal.check()
@@ -185,6 +188,11 @@ class Coordinator:
         await (await self._root.journal()).backup(path)
 
     async def stop(self) -> None:
-        """Start no more turns, let those that run drain, cancel the rest, and end the watches."""
+        """Start no more turns, let those that run drain, cancel the rest, and end the watches.
+
+        Inside a turn it only asks, as the turn would wait for itself, and stop the next open too.
+        """
         self._root.request_stop()
-        await self._root.closed.wait()
+        life = self._root.life
+        if life is None or waiting_frame(life.runtime) is None:
+            await self._root.closed.wait()

@@ -106,19 +106,16 @@ class SessionActor:
 
     # The task
 
+    @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
-        try:
-            while self.journal.failure is None:
-                try:
-                    await self._load()
-                    await self._serve()
-                    return
-                except Exception:
-                    if self.journal.failure is None:
-                        await self._recover_from_fault()
-        finally:
-            if self.journal.failure is not None:
-                self._refuse_all(self.journal.failure)
+        while self.journal.failure is None:
+            try:
+                await self._load()
+                await self._serve()
+                return
+            except Exception:
+                if self.journal.failure is None:
+                    await self._recover_from_fault()
 
     async def _load(self) -> None:
         """Read the disk alone: the actor before this one left only once its last commit was durable."""
@@ -221,7 +218,7 @@ class SessionActor:
             self.runtime.slots.give_back(self)
         trouble = Unavailable(f"session {self.key!r} is restarting after a fault; retry with the same key")
         if self._faults > 1:
-            self._refuse_all(trouble)
+            self.refuse_all(trouble)
         elif self._in_hand is not None:
             self._in_hand.fail(trouble)
         await trio.sleep(backoff(self.runtime.environment, self._faults, 0.01, 30.0))
@@ -231,7 +228,7 @@ class SessionActor:
             return
         self.runtime.environment.reached("actor.restarted")
 
-    def _refuse_all(self, error: CoordinatorError) -> None:
+    def refuse_all(self, error: CoordinatorError) -> None:
         answers = [self._in_hand, *(answer for _, _, answer in self._mailbox)]
         unanswered = [message for message in self._mailbox if message[2] is None]
         self._mailbox.clear()

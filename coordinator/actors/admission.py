@@ -106,6 +106,7 @@ class Admission:
         if item.key is not None and (known := self.keys.get(item.key)):
             runtime.counters.duplicates += 1
             return _duplicate(known)
+        makes_instance = session.instance is None and self.instance is None
         if session.instance is None:
             instance = self.instance or instances.new_instance(
                 session.row, runtime.environment.new_id(), request.tenant, request.initial_data
@@ -120,7 +121,7 @@ class Admission:
             session=actor.name,
             message=item.message,
             accepted_at=tx.now,
-            initial_data=request.initial_data if self.instance is None else ABSENT,
+            initial_data=request.initial_data if makes_instance else ABSENT,
             uid=request.uid,
             instance_uid=uid,
             join_while_busy=request.join,

@@ -9,7 +9,7 @@ import trio
 from coordinator_storage.future import Future
 
 from ..settings import Settings
-from .raised import unwrapped
+from .raised import pass_on_interrupt, unwrapped
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ async def run_detached(settings: Settings, fn: Callable[..., Awaitable[T]], *arg
             try:
                 outcome.set(await fn(*args))
             except BaseException as raised:  # Nothing may escape a system task.
+                pass_on_interrupt(raised)
                 error = unwrapped(raised)
                 outcome.fail(
                     error

@@ -1,5 +1,6 @@
 """Making sense of what the host's code raises, which a nursery may have wrapped in a group."""
 
+import signal
 from typing import TypeAlias
 
 from coordinator_storage.values import clip
@@ -21,6 +22,14 @@ def holds(error: BaseException, types: ErrorTypes) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(types) is not None
     return isinstance(error, types)
+
+
+def pass_on_interrupt(error: BaseException) -> bool:
+    """If Ctrl-C struck a task that the host's code had started, send it on to the host, and say so."""
+    was_interrupted = isinstance(error, BaseExceptionGroup) and holds(error, KeyboardInterrupt)
+    if was_interrupted:
+        signal.raise_signal(signal.SIGINT)
+    return was_interrupted
 
 
 def describe(error: BaseException) -> tuple[str, str]:

@@ -115,6 +115,7 @@ class Runtime:
         if self.journal.failure is None:
             self.actor(session_key).deliver(operation, args, None)
 
+    @trio.lowlevel.enable_ki_protection
     def request(self, session_key: str, operation: Operation[T], *args: object) -> Future[T]:
         """Like `post`. The answer or the refusal comes once all that it could reveal is durable."""
         self.journal.check()

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 
+import trio
+
 from coordinator_storage.errors import CoordinatorError
 
 from ..actors.runtime import Runtime
@@ -11,6 +13,7 @@ from ..actors.runtime import Runtime
 def expire_at(runtime: Runtime, key: Hashable, at_ms: int, job: Callable[[], Awaitable[object]]) -> None:
     """Run `job` then, unless the timer under `key` is cancelled first."""
 
+    @trio.lowlevel.enable_ki_protection
     async def run() -> None:
         try:
             await job()

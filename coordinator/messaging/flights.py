@@ -40,6 +40,7 @@ class Flights:
         journal.check()
         raise copy(flight.result or Unavailable("the send was cut short; retry it with the same key"))
 
+    @trio.lowlevel.enable_ki_protection
     async def _fly(self, key: object, flight: _Flight, job: Callable[[], Awaitable[DeliveryOutcome]]) -> None:
         """An unforeseen error ends this life of the journal: it may have left a claim behind."""
         try:

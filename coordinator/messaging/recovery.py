@@ -58,6 +58,7 @@ async def _verify_runtimes(router: Router, tx: Transaction) -> tuple[str, ...]:
     live = [entry for entry in roster.outside.values() if entry.is_live]
     unchecked, confirmed = iter(live), set()
 
+    @trio.lowlevel.enable_ki_protection
     async def check() -> None:
         for entry in unchecked:
             if await confirm_alive(runtime.settings, entry):

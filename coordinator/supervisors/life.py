@@ -63,6 +63,7 @@ class Life:
         runtime.nursery.start_soon(self._supervise, "lease supervisor", partial(renew_leases, runtime))
         runtime.nursery.start_soon(self._run_workers)
 
+    @trio.lowlevel.enable_ki_protection
     async def _run_workers(self) -> None:
         """These stop before the rest, which a stopping turn still needs."""
         janitor = Janitor(self.runtime, self.subagents, [partial(prune, self.runtime.journal)])
@@ -79,6 +80,7 @@ class Life:
         self._relay_is_loaded = False
         await self._relay.run()
 
+    @trio.lowlevel.enable_ki_protection
     async def _supervise(self, name: str, job: Callable[[], Awaitable[object]]) -> None:
         runtime, failures = self.runtime, 0
         while True:

@@ -48,8 +48,9 @@ async def reconcile(runtime: Runtime) -> list[str]:
         if wait.due_at is not None:
             schedule_expiry(runtime, wait, runtime.seconds_until(wait.due_at, wait.created_at))
     delayed = await journal.select_all(Query(DELAYED, order=DELAYED.key))
+    now = runtime.environment.now_ms()  # Read once, or a tick of the clock would reorder them.
     for row in sorted(delayed, key=lambda row: (row.due_at, row.position)):
-        schedule_release(runtime, row, runtime.seconds_until(row.due_at, row.accepted_at))
+        schedule_release(runtime, row, max(0, row.due_at - max(row.accepted_at, now)) / 1000)
     runtime.timers.set("suspects", 0, partial(_release_suspect, runtime, suspects))
     return [
         head.session_key for head in heads if not (recovery.is_asleep(head) and head.submission_id in waiting)

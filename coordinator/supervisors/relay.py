@@ -105,6 +105,7 @@ class Relay:
         self._paused.discard(sink)
         self._outbox.stirred.unpark_all()
 
+    @trio.lowlevel.enable_ki_protection
     async def _serve(self, lane: deque[DebtRow]) -> None:
         """Try the lane's first debt. The next waits for the commit, or a crash could reorder the two."""
         debt = lane[0]

@@ -2,6 +2,9 @@
 
 After a failed commit nobody knows what the disk holds. So the root drops all memory, reopens with
 backoff, and reconciles, exactly as a new process would.
+
+Trio shields a system task from Ctrl-C, but not its children. So each task that we start in a nursery
+has `enable_ki_protection`, and the interrupt goes to the host.
 """
 
 import logging
@@ -140,6 +143,7 @@ class Root:
             logger.error("the coordinator failed", exc_info=error)
         return error
 
+    @trio.lowlevel.enable_ki_protection
     async def _serve(self, runtime: Runtime) -> None:
         life = self.make_life(runtime)
         await life.start()
@@ -181,6 +185,8 @@ class Root:
                 runtime.notice_quiet()
                 for attempt in runtime.attempts:
                     attempt.abandon()
+                for actor in runtime.actors.values():
+                    actor.refuse_all(journal.failure or _closed())
                 # No two attempts in one session may overlap, across a restart too.
                 with trio.move_on_after(self.settings.cancel_grace):
                     for attempt in list(runtime.attempts):

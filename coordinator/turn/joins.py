@@ -37,7 +37,7 @@ def delivered(input: SubmissionInput) -> Message:
 @attrs.define
 class _Batch:
     messages: list[Message] | None = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 async def take(recorder: Recorder, name: str, where: Callable[[Message], object] | None) -> list[Message]:
@@ -97,7 +97,7 @@ async def _choose(
         try:
             if where is not None and not where(deepcopy(message)):
                 break
-        except Exception as error:
+        except BaseException as error:  # Even SystemExit belongs to the handler, not to the actor.
             batch.error = error
             return []
         chosen.append((row, message))

@@ -10,7 +10,7 @@ from coordinator_storage.submissions.records import Failure
 from coordinator_storage.values import clean_object, dumps, encode_json
 
 from ..actors.attempt import Attempt, Conclusion
-from ..actors.raised import describe, holds
+from ..actors.raised import describe, holds, pass_on_interrupt
 from .recorder import Recorder, current_frame
 from .turn import Services, Turn
 
@@ -26,6 +26,8 @@ async def run_turn(services: Services, attempt: Attempt) -> Conclusion | None:
     try:
         value = await settings.agents[actor.agent_name].handler(turn)
     except BaseException as error:  # Even SystemExit is only this turn's failure.
+        if pass_on_interrupt(error) and not attempt.is_fenced:
+            attempt.abandon()
         if attempt.cancel_reason is not None or attempt.is_fenced or holds(error, trio.Cancelled):
             return None
         logger.exception("the handler of submission %r in session %r raised", turn.submission_id, actor.key)

@@ -57,7 +57,10 @@ class Environment:
         return self._random.random()
 
     def cwd(self) -> str:
-        return os.getcwd()
+        try:
+            return os.getcwd()
+        except FileNotFoundError:  # A deploy may remove the folder that a daemon started in.
+            return os.sep
 
     def reached(self, point: str) -> None:
         """Called at named points of the runtime, for a simulator to count or to raise from."""

@@ -1,9 +1,8 @@
 """A result that one task waits for, and that plain callbacks deliver."""
 
-from collections.abc import Callable
-from typing import Generic, TypeVar, cast
+from typing import Generic, TypeVar
 
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Abort, Task, current_task, enable_ki_protection, reschedule, wait_task_rescheduled
 
 T = TypeVar("T")
 
@@ -23,6 +22,7 @@ class Future(Generic[T]):
         self._value: T | None = None
         self._error: BaseException | None = None
 
+    @enable_ki_protection
     def set(self, value: T | None = None) -> None:
         if not self.done:
             self.done = True
@@ -35,6 +35,7 @@ class Future(Generic[T]):
             self._error = error
             self.set()
 
+    @enable_ki_protection
     async def wait(self, *, shield: bool = False) -> T:
         """Return the result. This is no checkpoint if the result is there already."""
         if not self.done:

@@ -1,6 +1,7 @@
 """Transactions, and the batches that they are merged into."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from .tables import Condition, Lookup, Read, Table, Values
@@ -51,8 +52,8 @@ class Batch:
         self.callbacks: list[Callable[[], object]] = []
         self.failures: list[Callable[[BaseException], object]] = []
         self.next: Batch | None = None
-        self._groups: dict[Table[Any], dict[int, dict[object, dict[Values, None]]]] = {}
-        """For each column that a read has asked by, the keys of the rows that have had each value."""
+        self._groups: dict[Table[Any], dict[tuple[int, int], dict[object, dict[Values, None]]]] = {}
+        """For each column and prefix length that a read has asked by, the keys that have had each value."""
 
     def add(self, transaction: Transaction) -> None:
         last = None
@@ -71,8 +72,8 @@ class Batch:
                     self.range_deletes.append((table, table.having_key(key)))
                 rows[key] = values
                 if self._groups:
-                    for position, groups in self._groups.get(table, {}).items():
-                        groups.setdefault(values[position], {})[key] = None
+                    for (position, length), groups in self._groups.get(table, {}).items():
+                        groups.setdefault(_cut(values[position], length), {})[key] = None
             elif kind is _KEY:
                 rows[change] = None
             else:
@@ -102,16 +103,34 @@ class Batch:
     def _candidates(self, table: Table[Any], where: Sequence[Condition]) -> Iterable[Values]:
         """Keys that may match. Without this, many readers in one batch would each pass over all its rows."""
         changed = self.rows[table]
-        for column, op, value in where:
-            if op == "=" and isinstance(column, str):
-                position, by_position = table.position[column], self._groups.setdefault(table, {})
-                if position not in by_position:
-                    groups = by_position[position] = {}
-                    for key, row in changed.items():
-                        if row is not None:
-                            groups.setdefault(row[position], {})[key] = None
-                return by_position[position].get(value, ())
-        return changed
+        if (narrowing := _narrowing(where)) is None:
+            return changed
+        column, length, value = narrowing
+        position, groupings = table.position[column], self._groups.setdefault(table, {})
+        if (position, length) not in groupings:
+            groups = groupings[position, length] = {}
+            for key, row in changed.items():
+                if row is not None:
+                    groups.setdefault(_cut(row[position], length), {})[key] = None
+        return groupings[position, length].get(value, ())
+
+
+def _cut(value: Any, length: int) -> Any:
+    return value[:length] if length and value else value
+
+
+def _narrowing(where: Sequence[Condition]) -> tuple[str, int, object] | None:
+    """A column, a length (0 for the whole), and the value that every match starts with."""
+    for column, op, value in where:
+        if op == "=" and isinstance(column, str):
+            return column, 0, value
+    lowest = {column: value for column, op, value in where if op in (">", ">=")}
+    for column, op, value in where:
+        if op == "<" and column in lowest and isinstance(value, str):
+            shared = takewhile(lambda pair: pair[0] == pair[1], zip(lowest[column], value, strict=False))
+            if length := len(list(shared)):
+                return str(column), length, value[:length]
+    return None
 
 
 def _struck(table: Table[Any], rows: dict[Values, Values | None], where: Sequence[Condition]) -> list[Values]:

@@ -21,6 +21,8 @@ from .tables import Condition, Lookup, Query, Read, Table, Values
 
 R = TypeVar("R")
 
+_IN_DOUBT = "a write may or may not have happened: retry with the same key"
+
 
 class Journal:
     def __init__(self, backend: Backend, environment: Environment) -> None:
@@ -96,11 +98,12 @@ class Journal:
         finally:
             self.fail(Closed("the database has been closed"))
 
+    @trio.lowlevel.enable_ki_protection
     async def _until_failure(self, job: Callable[[], Awaitable[None]], nursery: trio.Nursery) -> None:
         try:
             await job()
         except Exception as error:
-            self.fail(Unavailable(f"{error}; a write may or may not have happened: retry with the same key"))
+            self.fail(Unavailable(f"{error}; {_IN_DOUBT}"))
             nursery.cancel_scope.cancel()
 
     async def _write(self) -> None:
@@ -123,9 +126,11 @@ class Journal:
         if self.failure is None:
             self.failure = failure
             self._wanted.set()
-            for batch in (self.committing, self.open_batch):
+            # A commit that has left may yet land, so its callers must not hear that nothing happened.
+            doubt = Unavailable(f"{failure}; {_IN_DOUBT}") if isinstance(failure, Closed) else failure
+            for batch, error in ((self.committing, doubt), (self.open_batch, failure)):
                 for on_failure in batch.failures if batch else ():
-                    on_failure(type(failure)(*failure.args))
+                    on_failure(type(error)(*error.args))
 
     # Reading what is durable
 

@@ -14,6 +14,7 @@ import trio
 
 from ..environment import Environment
 from ..errors import IncompatibleDatabase, InvalidInput, NotFound, Unavailable
+from ..values import check_text
 from .changes import Batch
 from .sqlite_statements import batch_statements, create_statements, fetch, write
 from .tables import Read, Schema, Values
@@ -27,6 +28,10 @@ _BUSY_TIMEOUT_MS = 5000
 _QUIET_CHECKPOINT_TRIES = 20
 _WAL_KEPT_BYTES = 64 * 2**20
 _STATEMENT_CACHE = 512
+_HINTS = {
+    apsw.SQLITE_IOERR_SHMSIZE: " (its -shm file cannot grow; check whether the disk is full)",
+    apsw.SQLITE_READONLY_DIRECTORY: " (even a reader makes files beside it; copy it to a writable folder)",
+}
 
 
 class _Sqlite:
@@ -42,7 +47,8 @@ class _Sqlite:
         self._reader: apsw.Connection | None = None
 
     def _unavailable(self, error: Exception) -> Unavailable:
-        return Unavailable(f"the database {self._name} failed: {error}")
+        hint = _HINTS.get(getattr(error, "extendedresult", 0), "")
+        return Unavailable(f"the database {self._name} failed: {error}{hint}")
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -170,18 +176,19 @@ class SqliteBackend(_Sqlite):
             raise InvalidInput("the database's path has a NUL character")
         # Two names for one file must find the same lock.
         self._path = Path(os.path.realpath(name))
+        check_text(str(self._path), "the database's path")
         self._writer: apsw.Connection | None = None
         self._unlock: Callable[[], None] | None = None
 
     async def acquire(self) -> None:
-        if self.read_only and not self._path.exists():
-            raise NotFound(f"there is no database at {self._name}")
-        if not self._path.parent.is_dir():
-            raise InvalidInput(f"the folder {self._path.parent} does not exist; create it first")
-        if self._path.is_dir():
-            raise InvalidInput(f"{self._name} is a folder; name a file inside it")
-        if not self.read_only:
-            with self._translated():
+        with self._translated():
+            if self.read_only and not self._path.exists():
+                raise NotFound(f"there is no database at {self._name}")
+            if not self._path.parent.is_dir():
+                raise InvalidInput(f"the folder {self._path.parent} does not exist; create it first")
+            if self._path.is_dir():
+                raise InvalidInput(f"{self._name} is a folder; name a file inside it")
+            if not self.read_only:
                 self._unlock = self._environment.lock(self._path)
                 with suppress(FileExistsError):
                     self._path.touch(0o600, exist_ok=False)

@@ -170,8 +170,8 @@ async def test_a_handler_can_stop_its_own_coordinator(open_hub):
         await turn.hub.stop()
 
     async with open_hub(chat) as hub:
-        with pytest.raises(Closed):
-            await hub.session("chat", "alice").prompt("go")
+        assert (await hub.session("chat", "alice").prompt("go")).outcome == "completed"
+        await hub.stop()
 
 
 @pytest.mark.reopens
