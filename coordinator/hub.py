@@ -151,7 +151,7 @@ class Coordinator:
         journal = await self._root.journal()
         key = session if session is None or isinstance(session, str) else getattr(session, "key", session)
         if key is not None and not isinstance(key, str):
-            raise InvalidInput(f"session must be a Session or its key, not a {type(session).__name__}")
+            raise InvalidInput(f"session must be a Session or its key, not {type(session).__name__}")
         return await list_questions(journal, self._root.settings.agents, key and check_text(key, "session"))
 
     async def answer(self, question_id: str, value: Json, *, actor: dict[str, Json] | None = None) -> bool:

@@ -47,7 +47,7 @@ async def open_coordinator(
             "coordinator.open_coordinator runs under trio; in asyncio, use coordinator.aio.open_coordinator"
         )
     if not isinstance(limits, Limits):
-        raise InvalidInput(f"limits must be a Limits(...), not a {type(limits).__name__}")
+        raise InvalidInput(f"limits must be a Limits(...), not {type(limits).__name__}")
     settings = Settings(
         agents=by_name(agents, Agent, limits),
         sinks=by_name(sinks, Sink, limits),

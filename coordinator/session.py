@@ -130,7 +130,7 @@ class Session:
 
     def _as_list(self, items: Iterable[Json], what: str) -> list[Json]:
         if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-            raise InvalidInput(f"{what} must be a list, not a {type(items).__name__}")
+            raise InvalidInput(f"{what} must be a list, not {type(items).__name__}")
         backlog = self._root.settings.limits.backlog
         listed = [item for _, item in zip(range(backlog + 1), items, strict=False)]
         if len(listed) > backlog:

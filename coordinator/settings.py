@@ -1,6 +1,7 @@
 """What a host declares when it opens a coordinator."""
 
 import contextvars
+import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,8 +23,13 @@ DEFAULT_TIMEOUT = 3600.0
 
 
 def check_callable(value: object, what: str) -> None:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise InvalidInput(f"{what} must be a function, not a coroutine; pass fn, *args and not fn(*args)")
+    if inspect.isasyncgenfunction(value):
+        raise InvalidInput(f"{what} must return its result, not yield; to stream, use turn.emit")
     if not callable(value):
-        raise InvalidInput(f"{what} must be a function, not a {type(value).__name__}")
+        raise InvalidInput(f"{what} must be a function, not {type(value).__name__}")
 
 
 @attrs.frozen
@@ -69,7 +75,7 @@ def by_name(items: Iterable[T], kind: type[T], limits: Limits) -> dict[str, T]:
     named: dict[str, T] = {}
     label = kind.__name__
     if not isinstance(items, Iterable):
-        raise InvalidInput(f"{label.lower()}s must be a list, not a {type(items).__name__}")
+        raise InvalidInput(f"{label.lower()}s must be a list, not {type(items).__name__}")
     for item in items:
         if not isinstance(item, kind):
             raise InvalidInput(

@@ -8,6 +8,14 @@ from coordinator_storage.values import clip
 ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
 _TEXT_BYTES = 4096
+_NOT_ASYNC = "can't be used in 'await' expression"
+
+# Python's own words for the commonest mistakes do not say what to do.
+_HINTS = {
+    _NOT_ASYNC: "handlers, steps and sinks must be async functions",
+    "no running event loop": "for asyncio code, open with coordinator.aio.open_coordinator",
+    "must be called from async context": "for trio code, open with coordinator.open_coordinator",
+}
 
 
 def unwrapped(error: BaseException) -> BaseException:
@@ -32,6 +40,11 @@ def pass_on_interrupt(error: BaseException) -> bool:
     return was_interrupted
 
 
+def is_from_plain_function(error: BaseException) -> bool:
+    """Say whether what we awaited turned out not to be async. It has run all the same."""
+    return type(error) is TypeError and _NOT_ASYNC in describe(error)[1]
+
+
 def describe(error: BaseException) -> tuple[str, str]:
     """The exception's type, and its text in a form that can be stored."""
     error = unwrapped(error)
@@ -39,4 +52,5 @@ def describe(error: BaseException) -> tuple[str, str]:
         text = str(error)
     except Exception:
         text = "its text could not be read"
+    text += "".join(f" ({hint})" for words, hint in _HINTS.items() if text.endswith(words))
     return type(error).__name__, clip(text, _TEXT_BYTES)

@@ -110,7 +110,11 @@ def _announce(actor: "SessionActor", rows: list[SubmissionRow], verdict: Verdict
     runtime = actor.runtime
     setattr(runtime.counters, verdict.outcome, getattr(runtime.counters, verdict.outcome) + len(rows))
     level = logging.WARNING if verdict.outcome == "failed" else logging.DEBUG
-    cause = verdict.failure.code if verdict.failure else verdict.outcome
+    cause = (
+        f"failed ({verdict.failure.code})"
+        if verdict.failure and level == logging.WARNING
+        else verdict.outcome
+    )
     for row in rows:
         logger.log(level, "submission %r in session %r settled: %s", row.submission_id, actor.key, cause)
         runtime.admitted.discard(row.submission_id)

@@ -40,7 +40,7 @@ class Adapter(Protocol):
 
 def check_adapters(adapters: Iterable[Adapter], limits: Limits) -> tuple[Adapter, ...]:
     if not isinstance(adapters, Iterable):
-        raise InvalidInput(f"adapters must be a list, not a {type(adapters).__name__}")
+        raise InvalidInput(f"adapters must be a list, not {type(adapters).__name__}")
     by_kind: dict[str, Adapter] = {}
     for adapter in adapters:
         kind = check_name(getattr(adapter, "runtime_kind", None), "an adapter's runtime_kind", limits)

@@ -45,7 +45,7 @@ class Draft:
         """A wrong type is the program's mistake, and raises. Bad text may be a model's, and is a flaw."""
         for what, value in (("to", to), ("body", body)):
             if not isinstance(value, str):
-                raise InvalidInput(f"{what} must be a str, not a {type(value).__name__}")
+                raise InvalidInput(f"{what} must be a str, not {type(value).__name__}")
         flaw = recipient_flaw(to, limits) or _flaw(body, "the body", min(BODY_BYTES, limits.message_bytes))
         if flaw is None and not (body or notify_when_idle):
             flaw = "the body is empty; say something, or pass notify_when_idle"

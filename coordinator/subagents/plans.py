@@ -24,7 +24,7 @@ def _as_names(after: Iterable[str]) -> tuple[str, ...]:
     if isinstance(after, str):
         return (after,)
     if not isinstance(after, Iterable):
-        raise InvalidInput(f"after must be a list of subtasks' names, not a {type(after).__name__}")
+        raise InvalidInput(f"after must be a list of subtasks' names, not {type(after).__name__}")
     return tuple(after)
 
 

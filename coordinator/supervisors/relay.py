@@ -13,7 +13,7 @@ from coordinator_storage.outbox.debts import DEBT_BODIES, DEBTS, DebtRow
 from coordinator_storage.values import Json, clip, loads, to_ms
 
 from ..actors.detached import run_detached
-from ..actors.raised import describe
+from ..actors.raised import describe, is_from_plain_function
 from ..actors.runtime import Runtime
 from ..actors.timers import backoff
 from ..outbox.items import Outgoing, RetryAfter, Undeliverable, outgoing_fields
@@ -158,7 +158,7 @@ class Relay:
             logger.warning("sink %r failed on item %s", sink.name, debt.debt_id, exc_info=True)
             timed_out = isinstance(error, trio.TooSlowError)
             cause = "the sink timed out" if timed_out else ": ".join(describe(error))
-            if sink.at_most_once:
+            if sink.at_most_once or is_from_plain_function(error):
                 return await self._bury(debt, f"uncertain: {cause}")
             now = runtime.environment.now_ms()
             debt.failing_since = debt.failing_since or now

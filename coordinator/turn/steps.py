@@ -14,6 +14,7 @@ from coordinator_storage.values import (
     Json,
     Limits,
     check_integer,
+    check_name,
     check_seconds,
     clean_json,
     dumps,
@@ -55,6 +56,7 @@ class Step:
     _cause: Exception | None = None
 
     def __attrs_post_init__(self) -> None:
+        check_name(self.name, "the name of a step", self.recorder.attempt.runtime.settings.limits)
         check_callable(self.fn, "a step's fn")
         if self.timeout is not None:
             self.timeout = check_seconds(self.timeout, "timeout")

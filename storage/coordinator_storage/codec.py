@@ -35,7 +35,7 @@ def copy_record(record: object, record_type: type[T], limits: Limits) -> T:
     """Return a storable copy of a caller's record, or refuse one whose fields are not of their types."""
     what = f"the {record_type.__name__}"
     if not isinstance(record, record_type):
-        raise InvalidInput(f"expected a {record_type.__name__}, not a {type(record).__name__}")
+        raise InvalidInput(f"expected a {record_type.__name__}, not {type(record).__name__}")
     try:
         given = clean_json(to_json(record), what, limits)
         copy = from_json(given, record_type)

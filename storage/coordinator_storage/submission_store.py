@@ -63,7 +63,7 @@ def _check_outcome(outcome: object) -> None:
 
 def _check_type(value: object, expected: type, operation: str) -> None:
     if not isinstance(value, expected):
-        raise InvalidInput(f"{operation} takes a {expected.__name__}, not a {type(value).__name__}")
+        raise InvalidInput(f"{operation} takes a {expected.__name__}, not {type(value).__name__}")
 
 
 def _is_runnable(head: SubmissionRow) -> bool:

@@ -96,7 +96,7 @@ def utf8_size(text: str, what: str) -> int:
 def check_text(value: object, what: str) -> str:
     """Return `value` if it is text that can be looked for."""
     if not isinstance(value, str):
-        raise InvalidInput(f"{what} must be a string, not a {type(value).__name__}")
+        raise InvalidInput(f"{what} must be a string, not {type(value).__name__}")
     utf8_size(value, what)
     return value
 
@@ -151,6 +151,8 @@ class Cleaner:
 
     def _copy_container(self, value: object, depth: int) -> Json:
         if not isinstance(value, dict | list | tuple):
+            if hasattr(value, "__await__"):
+                raise InvalidInput(f"{self._what} has a {type(value).__name__}, which is not JSON; await it")
             raise InvalidInput(
                 f"{self._what} has a {type(value).__name__}, which is not JSON; "
                 "use dicts, lists, strings, numbers, booleans and None"
@@ -188,7 +190,7 @@ def clean_object(value: object, what: str, limits: Limits) -> dict[str, Json] | 
     if value is None:
         return None
     if not isinstance(value, dict):
-        raise InvalidInput(f"{what} must be a dict, not a {type(value).__name__}")
+        raise InvalidInput(f"{what} must be a dict, not {type(value).__name__}")
     cleaned: dict[str, Json] = clean_json(value, what, limits)
     return cleaned
 

@@ -81,7 +81,7 @@ class CursorStore(_Part):
 
     async def set(self, address: str, cursor: str) -> None:
         if not isinstance(cursor, str):
-            raise InvalidInput(f"a cursor must be a str, not a {type(cursor).__name__}")
+            raise InvalidInput(f"a cursor must be a str, not {type(cursor).__name__}")
         row = CursorRow(check_new_address(address), clean_json(cursor, "the cursor", self._limits))
         await self._change(lambda tx: tx.put(CURSORS, row))
 

@@ -106,10 +106,10 @@ def clean_message(message: object, limits: Limits) -> tuple[Message, int]:
         return Message(cleaner.copy(message)), cleaner.size
     if not isinstance(message, Message):
         raise InvalidInput(
-            f"a message is a str or a Message, not a {type(message).__name__}; JSON goes in Message(data=...)"
+            f"a message is a str or a Message, not {type(message).__name__}; JSON goes in Message(data=...)"
         )
     if not isinstance(message.body, str):
-        raise InvalidInput(f"a message's body must be a str, not a {type(message.body).__name__}")
+        raise InvalidInput(f"a message's body must be a str, not {type(message.body).__name__}")
     if message.kind not in ("user", "signal"):
         raise InvalidInput(f'a message\'s kind must be "user" or "signal", not {message.kind!r:.60}')
     cleaned = Message(
@@ -124,7 +124,7 @@ def clean_message(message: object, limits: Limits) -> tuple[Message, int]:
 
 def clean_route(route: object, limits: Limits) -> Route:
     if not isinstance(route, Route):
-        raise InvalidInput(f"a route must be a Route(sink, target), not a {type(route).__name__}")
+        raise InvalidInput(f"a route must be a Route(sink, target), not {type(route).__name__}")
     return Route(
         check_name(route.sink, "the route's sink", limits),
         clean_json(route.target, "the route's target", limits),
@@ -134,7 +134,7 @@ def clean_route(route: object, limits: Limits) -> Route:
 
 def check_durability(durability: object) -> Durability:
     if not isinstance(durability, Durability):
-        raise InvalidInput(f"durability must be a Durability, not a {type(durability).__name__}")
+        raise InvalidInput(f"durability must be a Durability, not {type(durability).__name__}")
     check_integer(durability.max_retry, "max_retry", least=1)
     check_integer(durability.timeout_at, "timeout_at")
     return durability

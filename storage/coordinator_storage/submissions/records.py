@@ -24,7 +24,7 @@ OUTCOMES: Final = ("completed", "failed", "aborted")
 
 def _as_tuple(attachments: tuple[Json, ...] | list[Json]) -> tuple[Json, ...]:
     if not isinstance(attachments, (tuple, list)):
-        raise InvalidInput(f"attachments must be a list, not a {type(attachments).__name__}")
+        raise InvalidInput(f"attachments must be a list, not {type(attachments).__name__}")
     return tuple(attachments)
 
 

@@ -20,7 +20,7 @@ from .tables import SUBMISSIONS, SubmissionRow, submission_of, unsettled
 def check_text(value: object, what: str) -> str:
     """Return `value` if it can be looked up or stored. Unlike a name, it may be empty or long."""
     if not isinstance(value, str):
-        raise InvalidInput(f"{what} must be a string, not a {type(value).__name__}")
+        raise InvalidInput(f"{what} must be a string, not {type(value).__name__}")
     utf8_size(value, what)
     return value
 
