@@ -34,6 +34,12 @@ _HINTS = {
 }
 
 
+def _connect(name: str, flags: int, vfs: str | None) -> apsw.Connection:
+    connection = apsw.Connection(name, flags, vfs=vfs, statementcachesize=_STATEMENT_CACHE)
+    connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)  # Or a mistyped column would pass for a string.
+    return connection
+
+
 class _Sqlite:
     """What a file and memory have in common."""
 
@@ -142,7 +148,7 @@ class MemoryBackend(_Sqlite):
         super().__init__(":memory:", schema, environment, read_only)
 
     async def acquire(self) -> None:
-        self._reader = apsw.Connection(":memory:", statementcachesize=_STATEMENT_CACHE)
+        self._reader = _connect(":memory:", apsw.SQLITE_OPEN_READWRITE, None)
         self._install(self._reader, 0)
 
     async def connect(self) -> None:
@@ -194,9 +200,7 @@ class SqliteBackend(_Sqlite):
                     self._path.touch(0o600, exist_ok=False)
 
     def _open(self, flags: int) -> apsw.Connection:
-        connection = apsw.Connection(
-            str(self._path), flags, vfs=self._environment.vfs, statementcachesize=_STATEMENT_CACHE
-        )
+        connection = _connect(str(self._path), flags, self._environment.vfs)
         connection.set_busy_timeout(_BUSY_TIMEOUT_MS)
         return connection
 

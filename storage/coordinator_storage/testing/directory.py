@@ -174,7 +174,7 @@ class DirectoryStoreContract(Contract[DirectoryStore]):
     @case
     async def test_holding_an_id_twice_keeps_one(self, store: DirectoryStore) -> None:
         await race(*[partial(store.mailboxes.hold, held("m1"))] * 3)
-        await store.mailboxes.hold(held("m1"))
+        await store.mailboxes.hold(held("m1", at=9, body="another"))
         expect_equal(await store.mailboxes.list_held(ANN), [held("m1")])
 
     @case
@@ -215,6 +215,11 @@ class DirectoryStoreContract(Contract[DirectoryStore]):
         won = await race(*[partial(store.deliveries.claim, delivery("m1", claimed_by=k)) for k in "abc"])
         expect_equal(sorted(won), [False, False, True])
         expect_equal(present(await store.deliveries.get("m1")).claimed_by, "abc"[won.index(True)])
+
+    @case
+    async def test_a_claim_stores_a_delivery_that_was_never_put(self, store: DirectoryStore) -> None:
+        expect_equal(await store.deliveries.claim(delivery("m1", claimed_by="shell")), True)
+        expect_equal(await store.deliveries.get("m1"), delivery("m1", claimed_by="shell"))
 
     @case
     async def test_a_delivery_with_a_receipt_cannot_be_claimed(self, store: DirectoryStore) -> None:
