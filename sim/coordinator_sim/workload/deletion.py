@@ -109,15 +109,7 @@ class Deletion(Feature):
     async def _delete(self, session: Session, generation: int) -> None:
         if self.chance(0.4):
             await session.send("last", tenant=self._tenant)
-        patience = 0.02
-        while True:
-            try:
-                await session.delete()
-                break
-            except Busy:
-                self.world.reached("delete refused as busy")
-                await trio.sleep(patience)
-                patience *= 3
+        await self.delete_when_idle(session)
         self.world.reached("session deleted")
         again = await self._send(session, generation)
         self.world.require(again.duplicate, "one receipt for a key", f"{again} is new, after a delete")

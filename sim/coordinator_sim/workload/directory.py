@@ -24,7 +24,6 @@ from ..clock import sleep
 from ..determinism import log_uniform
 from ..machine import is_alive
 from .feature import Feature, Settings
-from .patience import delete_when_idle
 from .postbook import TAKEN, Letter, Postbook
 from .scripts import ScriptedFailure
 
@@ -113,7 +112,7 @@ class Directory(Feature):
         self._book.saw_outcome(letter, await self.world.hub.directory.release(letter.to, message_id))
 
     async def _replace(self, session: Session) -> None:
-        await delete_when_idle(session)
+        await self.delete_when_idle(session)
         self._book.replaced.add(session.id)
         await session.set_inbound(None)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import apsw
 import attrs
 
-from coordinator import Agent, Limits, NotFound, Settlement
+from coordinator import Agent, Busy, Limits, NotFound, Session, Settlement
 
 from ..clock import sleep
 from ..determinism import log_uniform, stream
@@ -101,6 +101,16 @@ class Feature:
     async def idle(self, share: float) -> None:
         """Sleep, on average for that share of the time that clients are busy."""
         await sleep(self.random.expovariate(1) * share * self.settings.busy_seconds)
+
+    async def delete_when_idle(self, session: Session) -> None:
+        patience = 0.02
+        while True:
+            try:
+                return await session.delete()
+            except Busy:
+                self.world.reached("delete refused as busy")
+                await sleep(patience)
+                patience *= 3
 
     async def settlement(self, submission_id: str) -> Settlement | None:
         """Wait for the outcome. `None` means that retention took it before it was asked for."""

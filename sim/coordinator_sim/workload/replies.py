@@ -170,8 +170,10 @@ class Replies(Feature):
             self.world.reached("item delivered again")
             may_repeat = outgoing.route.sink == _STEADY or item.manners[-1] == "retry after"
             require(may_repeat, "at most once", f"{outgoing} came again, after {item.manners}")
-        due_at, faults = item.not_before
-        is_early = trio.current_time() < due_at - 0.002 and self.world.faults.total() == faults
+        (due_at, fault_count), faults = item.not_before, self.world.faults
+        # A full disk and a drain last a while, so they can lose a wait that began after they did.
+        may_forget = faults.total() > fault_count or faults["disk_full"] or faults["restart"]
+        is_early = trio.current_time() < due_at - 0.002 and not may_forget
         require(not is_early, "retry after", f"{outgoing} came again before {due_at:.3f}")
         if not item.is_revived:
             self._check_order(item, _Place(self._requests[body].number, position))

@@ -17,7 +17,6 @@ from ..clock import sleep
 from ..machine import is_alive
 from .families import MODES, Brood, Job, draw_family
 from .feature import Feature, Settings
-from .patience import delete_when_idle
 from .scripts import ScriptedFailure
 
 _AGENT, _HASTY_AGENT = "delegate", "hasty-delegate"
@@ -110,7 +109,7 @@ class Subagents(Feature):
             left = await session.children()
             self.world.require(not left, "aborts reach down", f"an aborted session still has {left}")
         else:
-            await delete_when_idle(session)
+            await self.delete_when_idle(session)
             await session.send(_SUCCESSOR, initial_data=_SUCCESSOR)
 
     async def _rescue(self) -> None:
