@@ -30,7 +30,7 @@ def delivered(input: SubmissionInput) -> Message:
         data=message.data,
         attachments=message.attachments,
         submission_id=input.submission_id,
-        actor=input.actor,
+        actor=input.actor and deepcopy(input.actor),  # The messages of one `send_many` share it.
     )
 
 

@@ -54,3 +54,12 @@ def test_a_handler_that_yields_is_pointed_to_emit():
 
     with pytest.raises(InvalidInput, match=r"turn\.emit"):
         Agent("chat", chat)
+
+
+async def test_a_handler_that_changes_its_actor_changes_no_other_message(open_hub):
+    async def chat(turn):
+        return turn.message.actor.pop("user", None)
+
+    async with open_hub(chat) as hub:
+        receipts = await hub.session("chat", "alice").send_many(["one", "two"], actor={"user": "ann"})
+        assert [(await hub.wait(r.submission_id)).result for r in receipts] == ["ann", "ann"]
