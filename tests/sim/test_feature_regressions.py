@@ -1,0 +1,33 @@
+"""Bugs that the simulator found in subagents, replies, waits and the directory, each as a script."""
+
+import pytest
+import trio
+
+from coordinator import Agent, Subtask
+from coordinator_sim import Faults, effect, simulate
+
+
+@pytest.mark.parametrize("whole_session", [True, False])
+def test_a_spawn_that_crosses_an_abort_starts_nothing(whole_session):
+    """The shield stands for the commit between an abort's arrival and the handler's cancellation."""
+
+    async def parent(turn):
+        effect(turn.message.type or "began")
+        if turn.message.type != "completion":
+            with trio.CancelScope(shield=True):
+                await trio.sleep(2)
+                await turn.spawn("help", Subtask("only", "child", "work"))
+            await trio.sleep(1)
+
+    async def child(turn):
+        effect("child ran")
+
+    async def scenario(world):
+        session = world.hub.session("parent", "a")
+        receipt = await session.send("go")
+        await trio.sleep(1)
+        await (session.abort() if whole_session else world.hub.abort(receipt.submission_id))
+        assert (await world.hub.wait(receipt.submission_id)).outcome == "aborted"
+
+    report = simulate(scenario, agents=[Agent("parent", parent), Agent("child", child)], faults=Faults.none())
+    assert report.effects == {"began": 1}
