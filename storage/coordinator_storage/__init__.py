@@ -32,7 +32,6 @@ from .directory.records import (
     ProcessIdentity,
 )
 from .directory.store import DirectoryStore
-from .environment import Environment
 from .errors import (
     Busy,
     Closed,
@@ -118,7 +117,6 @@ __all__ = [
     "DispatchReceipt",
     "Durability",
     "Envelope",
-    "Environment",
     "HeldMessageRecord",
     "IdleSubscriptionRecord",
     "IncompatibleDatabase",

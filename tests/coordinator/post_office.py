@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from coordinator import Agent, Capabilities, DeliveryOutcome, DirectoryEntry, Message, open_coordinator
-from coordinator_storage import Environment
+from coordinator_storage.environment import Environment
 
 OUTSIDE = "session:shell-1"
 

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import attrs
 
-from coordinator_storage import Environment
+from coordinator_storage.environment import Environment
 from coordinator_storage.journal import Batch, Index, Query, Schema, Table, Transaction, open_backend
 
 

@@ -10,7 +10,8 @@ import trio
 from click.testing import CliRunner
 
 from coordinator.cli.copy import copy
-from coordinator_storage import Environment, InvalidInput, Locked, NotFound, Unavailable, copy_database
+from coordinator_storage import InvalidInput, Locked, NotFound, Unavailable, copy_database
+from coordinator_storage.environment import Environment
 from coordinator_storage.journal import Batch, Query, transfer
 from coordinator_storage.schema import SCHEMA
 from coordinator_storage.submissions.tables import PAYLOADS

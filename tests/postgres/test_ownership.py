@@ -6,7 +6,8 @@ import time
 import pytest
 import trio
 
-from coordinator_storage import Environment, Locked, Unavailable
+from coordinator_storage import Locked, Unavailable
+from coordinator_storage.environment import Environment
 from coordinator_storage.journal import open_backend
 
 from ..postgres_server import execute

@@ -6,7 +6,7 @@ import trio.testing
 
 from coordinator import Agent, Unavailable, open_coordinator
 from coordinator_sim import Fault, simulate
-from coordinator_storage import Environment
+from coordinator_storage.environment import Environment
 
 
 async def echo(turn):

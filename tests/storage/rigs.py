@@ -6,8 +6,8 @@ import attrs
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from coordinator_storage import Environment, Unavailable
-from coordinator_storage.environment import Tuning
+from coordinator_storage import Unavailable
+from coordinator_storage.environment import Environment, Tuning
 from coordinator_storage.journal import Index, Journal, Schema, Table, open_backend
 
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator_storage import Address, DeliveryOutcome, Environment, InvalidInput, open_store
-from coordinator_storage.environment import Tuning
+from coordinator_storage import Address, DeliveryOutcome, InvalidInput, open_store
+from coordinator_storage.environment import Environment, Tuning
 from coordinator_storage.testing.directory import (
     ANN,
     DELIVERED,

@@ -8,7 +8,7 @@ import anyio
 import trio
 
 from coordinator import Agent, Route, Sink
-from coordinator_storage import Environment
+from coordinator_storage.environment import Environment
 
 HOUR = 3600
 DAY = 24 * HOUR

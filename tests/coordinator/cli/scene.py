@@ -8,7 +8,8 @@ from click.testing import CliRunner
 
 from coordinator import Agent, RetryAfter, Route, Sink, Subtask, Undeliverable, open_coordinator
 from coordinator.cli import main
-from coordinator_storage import Address, Envelope, Environment, HeldMessageRecord, open_store
+from coordinator_storage import Address, Envelope, HeldMessageRecord, open_store
+from coordinator_storage.environment import Environment
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m\r\x7f\u202e[bold red]x[/nope]\nFORGED"
 
