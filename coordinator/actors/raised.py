@@ -12,7 +12,7 @@ _NOT_ASYNC = "can't be used in 'await' expression"
 
 # Python's own words for the commonest mistakes do not say what to do.
 _HINTS = {
-    _NOT_ASYNC: "handlers, steps and sinks must be async functions",
+    _NOT_ASYNC: "handlers, steps and sinks must be async functions; emit, append and compact take no await",
     "no running event loop": "for asyncio code, open with coordinator.aio.open_coordinator",
     "must be called from async context": "for trio code, open with coordinator.open_coordinator",
 }

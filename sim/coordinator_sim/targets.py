@@ -37,8 +37,8 @@ class Target:
 def _import_setup(name: str) -> Setup:
     """The scenario's module gives the keywords of `simulate` as globals, and any others in `options`."""
     module_name, _, scenario_name = name.partition(":")
-    if not scenario_name:
-        raise InvalidInput(f"{name!r:.100} names no scenario; write it as module:function")
+    if not scenario_name or module_name.endswith(".py"):
+        raise InvalidInput(f"{name!r:.100} must be module:function, such as desk:scenario for ./desk.py")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:

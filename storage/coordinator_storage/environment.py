@@ -80,7 +80,7 @@ class Environment:
             with suppress(OSError):
                 holder = side_file.read_text(errors="replace")[:200]
             raise Locked(
-                f"{path} is in use by {holder or 'another process'}; stop that one, or pass lock_timeout"
+                f"{path} is in use by {holder or 'another process'}; stop that one, or set a lock timeout"
             ) from None
         with suppress(OSError):  # The name is a courtesy, and a full disk must not keep us out.
             side_file.write_text(self.describe_process())

@@ -231,7 +231,9 @@ def _canonical(value: Json) -> Json:
         return {key: _canonical(value[key]) for key in sorted(value)}
     if kind is list:
         return [item if item is None or type(item) is str else _canonical(item) for item in value]
-    return int(value) if kind is float and value.is_integer() else value
+    if kind is float:  # Digests are stored, so they must not depend on how a library spells a number.
+        return int(value) if value.is_integer() else msgspec.Raw(repr(value))
+    return value
 
 
 def digest(value: Json) -> str:

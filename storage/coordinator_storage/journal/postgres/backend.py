@@ -64,7 +64,7 @@ class PostgresBackend:
     async def acquire(self) -> None:
         if self.read_only:
             if not await self._stored_format():
-                raise NotFound(f"there is no {self._address}")
+                raise NotFound(f"there is no {self._address}; check the URL and the namespace")
             return
         try:
             await self._ownership.claim()

@@ -84,7 +84,7 @@ class Ownership:
                 raise
         raise Locked(
             f"{self._address} is in use by {holder or 'another process'}; stop that one, "
-            "or pass lock_timeout to wait until it stops or its heartbeat lapses"
+            "or set a lock timeout to wait until it stops or its heartbeat lapses"
         )
 
     async def _inspect(self) -> tuple[bool, str | None]:
