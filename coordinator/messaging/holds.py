@@ -30,11 +30,11 @@ class Holds:
     async def load(self) -> None:
         lapsing = Query(HOLDS, [("expires_at", "is not", None)], index="holds_by_expiry")
         for row in await self._runtime.journal.select(lapsing):
-            self._lapse_at(row.receiver, row.message_id, row.expires_at or 0)
+            self._lapse_at(row.receiver, row.message_id, row.expires_at or 0, row.held_at)
 
-    def _lapse_at(self, receiver: str, message_id: str, at_ms: int) -> None:
+    def _lapse_at(self, receiver: str, message_id: str, at_ms: int, held_at: int) -> None:
         job = partial(self.refuse, receiver, message_id, LAPSED)
-        expire_at(self._runtime, ("hold", receiver, message_id), at_ms, job)
+        expire_at(self._runtime, ("hold", receiver, message_id), at_ms, held_at, job)
 
     def park(
         self, tx: Transaction, mailbox: Sequence[HoldRow], envelope: Envelope, kind: HoldKind
@@ -52,7 +52,7 @@ class Holds:
         )
         ledger.hold(tx, mailbox, record)
         if record.expires_at is not None:
-            tx.after(partial(self._lapse_at, record.receiver, record.message_id, record.expires_at))
+            tx.after(partial(self._lapse_at, record.receiver, record.message_id, record.expires_at, tx.now))
         return DeliveryOutcome(status="held", reason=record.reason)
 
     def end(self, tx: Transaction, rows: Sequence[HoldRow]) -> None:

@@ -59,7 +59,8 @@ class Notices:
     def watch(self, row: SubscriptionRow) -> None:
         if (key := key_at(row.target)) is not None:
             self._watched.setdefault(key, set()).add(row.message_id)
-        expire_at(self._runtime, ("idle", row.message_id), row.expires_at, partial(self._expire, row))
+        job = partial(self._expire, row)
+        expire_at(self._runtime, ("idle", row.message_id), row.expires_at, row.created_at, job)
 
     def _unwatch(self, row: SubscriptionRow) -> None:
         self._runtime.timers.cancel(("idle", row.message_id))

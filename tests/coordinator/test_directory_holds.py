@@ -10,7 +10,7 @@ from coordinator import NotFound
 from coordinator_storage import open_store
 from coordinator_storage.testing.base import race
 
-from .post_office import PostOffice, verdict
+from .post_office import OUTSIDE, PostOffice, outsider, verdict
 
 HOUR_MS = 3_600_000
 
@@ -119,8 +119,10 @@ async def test_a_release_that_finds_no_room_leaves_the_mail_held(office):
         assert (await hub.directory.release(bob.address, ids[-1])).status == "delivered"
 
 
-@pytest.mark.parametrize("restart", [False, True])
-async def test_a_default_hold_lapses_and_an_explicit_one_does_not(office, tmp_path, autojump_clock, restart):
+@pytest.mark.parametrize(("restart", "set_back_ms"), [(False, 0), (True, 0), (True, HOUR_MS)])
+async def test_a_default_hold_lapses_and_an_explicit_one_does_not(
+    office, tmp_path, autojump_clock, restart, set_back_ms
+):
     async def wait_out():
         await trio.sleep(290)
         assert len(await office.hub.directory.held(bob.address)) == 2
@@ -136,6 +138,7 @@ async def test_a_default_hold_lapses_and_an_explicit_one_does_not(office, tmp_pa
         if not restart:
             await wait_out()
     if restart:
+        office.clock.ahead_ms = -set_back_ms
         async with office.open(tmp_path / "db"):
             await wait_out()
 
@@ -232,3 +235,19 @@ async def test_a_subscription_that_is_void_yields_nothing(office, autojump_clock
         office.unblock.set()
         await hub.wait_idle()
         assert office.signals == []
+
+
+@pytest.mark.parametrize(("hours", "notices"), [(11, 1), (13, 0)])
+async def test_a_clock_set_back_does_not_lengthen_a_subscription(
+    office, tmp_path, autojump_clock, hours, notices
+):
+    office.shell.alive.add(OUTSIDE)
+    async with office.open(tmp_path / "db") as hub:
+        await hub.directory.register(outsider(status="running"))
+        assert (await office.tell(OUTSIDE, "", notify_when_idle=True)).status == "subscribed"
+    office.clock.ahead_ms = -24 * HOUR_MS
+    async with office.open(tmp_path / "db") as hub:
+        await trio.sleep(hours * 3600)
+        await hub.directory.report_idle(OUTSIDE)
+        await hub.wait_idle()
+        assert len(office.got("ann", "idle")) == notices
