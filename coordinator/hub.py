@@ -31,7 +31,7 @@ from .messaging.directory import Directory
 from .outbox.dead import DeadItems
 from .reports import SessionInfo, Statistics
 from .session import Session
-from .subagents.providers import Providers
+from .subagents.providers import KnownProviders, Providers
 from .subagents.results import read_uri
 from .supervisors.life import Life
 from .supervisors.root import Root
@@ -51,9 +51,10 @@ class Coordinator:
         self._gate = Gate(root.environment.tuning.uncommitted_bytes)
         self.limits = root.settings.limits
         self.outbox = DeadItems(root.journal, lambda: root.current().outbox)
-        self.providers = Providers(root.journal, self.limits, lambda: root.current().collector)
+        known = KnownProviders(root.journal, self.limits, lambda tx, to: root.current().collector.owe(tx, to))
+        self.providers = Providers(root.journal, self.limits, known)
         self.directory = Directory(root.journal, self.limits, self._gate, lambda: root.current().messaging)
-        root.make_life = lambda runtime: Life(runtime, self, self.providers)
+        root.make_life = lambda runtime: Life(runtime, self, known)
 
     # Sessions
 

@@ -108,7 +108,7 @@ async def _sweep_subscriptions(router: Router, tx: Transaction) -> tuple[str, ..
     return tuple(row.message_id for row in dropped)
 
 
-async def prune(journal: Journal) -> None:
+async def prune_directory(journal: Journal) -> None:
     now = journal.environment.now_ms()
     await prune_receipts(journal, (now - RECEIPTS_KEPT_MS) * 1000)
     await prune_leases(journal, (now - NAMES_KEPT_MS) * 1000)

@@ -43,7 +43,7 @@ from coordinator_storage.submissions.inputs import (
 )
 from coordinator_storage.submissions.ledger import Verdict
 from coordinator_storage.submissions.records import Message
-from coordinator_storage.submissions.tables import SUBMISSIONS, SubmissionRow
+from coordinator_storage.submissions.tables import SUBMISSIONS
 from coordinator_storage.turns.calls import derive_id
 from coordinator_storage.values import Json, clip, dumps, loads, loads_optional
 
@@ -55,8 +55,9 @@ from ..actors.deleting import delete_session
 from ..actors.parking import end_wait
 from ..actors.runtime import Runtime
 from ..outbox.outbox import Outbox
-from .plans import Plan, Task, mode_of, place_of
-from .stopping import Stopper, below, plan_of
+from .plans import Plan, Task, mode_of, place_of, plan_of, workspace_of
+from .retention import holds_needed_result
+from .stopping import Stopper
 
 _OUTCOMES: dict[str, CompletionOutcome] = {
     "completed": "completed",
@@ -97,10 +98,6 @@ def _resource(task: Task, cwd: str, outcome: CompletionOutcome, summary: str) ->
         summary=summary,
         outcome=outcome,
     )
-
-
-def _submissions_of(actor: SessionActor) -> Query[SubmissionRow]:
-    return Query(SUBMISSIONS, [("session_key", "=", actor.key)], index="submissions_by_session")
 
 
 def _summary(verdict: Verdict) -> str:
@@ -172,7 +169,7 @@ class Subagents:
             callers=() if reply_target else (*callers_of(attempt), session.session_key),
         )
         target = CompletionTarget(
-            workspace_id=session.tenant or "default", session_id=root_key if to_root else session.session_key
+            workspace_id=workspace_of(session.tenant), session_id=root_key if to_root else session.session_key
         )
         seed = CompletionDispatchSeed(
             dispatch_id=dispatch_id,
@@ -330,6 +327,8 @@ class Subagents:
             admission.apply(tx)
         actor.submit(tx)
 
+    # On request
+
     async def abort(self, dispatch_id: str) -> bool:
         """End every task of an open dispatch. It still finalizes, so the parent hears."""
         dispatches, unstarted = await self._journal.look(
@@ -349,35 +348,8 @@ class Subagents:
         await self._journal.commit(tx)
         return is_open
 
-    # Deletion and retention
-
     async def delete(self, actor: SessionActor) -> None:
         """Delete a session on request, unless it is a child whose result is still needed."""
-        if actor.session.row.parent_key is not None:
-            for row in (await self._journal.look(_submissions_of(actor)))[0]:
-                if row.origin is not None and await self.needs_result(row.origin):
-                    raise Busy(f"session {actor.key!r} holds a result that its parent needs; delete it later")
+        if await holds_needed_result(actor):
+            raise Busy(f"session {actor.key!r} holds a result that its parent needs; delete it later")
         await delete_session(actor)
-
-    async def needs_result(self, origin: str) -> bool:
-        """Say whether a settled task's result is still owed, or could be read by a replay of its parent."""
-        facts = loads(origin)
-        if "task" not in facts:
-            return False
-        dispatch = await self._journal.get(DISPATCHES, facts["task"][0])
-        if dispatch is not None and dispatch.closed_at is None:
-            return True
-        parent = await self._journal.get(SUBMISSIONS, facts["parent_submission"])
-        return parent is not None and parent.settled_at is None
-
-    async def is_spent(self, actor: SessionActor) -> bool:
-        """Say whether this is a child session with nothing left in it, and nothing more to hear."""
-        session = actor.session
-        if (
-            session.row.parent_key is None
-            or session.state
-            or session.row.summary_offset
-            or session.row.delayed_count
-        ):
-            return False
-        return not any(await self._journal.look(_submissions_of(actor), below(place_of(session.row))))

@@ -2,11 +2,14 @@
 
 import graphlib
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Literal
 
 import attrs
 
+from coordinator_storage.codec import from_text
 from coordinator_storage.completions.records import CompletionOutcome, Mode
+from coordinator_storage.completions.tables import DispatchRow
 from coordinator_storage.errors import InvalidInput
 from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.inputs import clean_message, message_to_json
@@ -16,8 +19,8 @@ from coordinator_storage.values import Json, check_name
 
 from ..settings import Settings
 
-MAX_DEPTH = 8
-MAX_TASKS = 256
+DEEPEST_NESTING = 8
+MOST_TASKS = 256
 
 
 def _as_names(after: Iterable[str]) -> tuple[str, ...]:
@@ -99,6 +102,21 @@ class Plan:
         return next(task for task in self.tasks if task.name == name)
 
 
+@lru_cache(maxsize=16)
+def _parse_plan(text: str) -> Plan:
+    """Every task of a dispatch reads its plan, which grows with the number of tasks."""
+    return from_text(text, Plan)
+
+
+def plan_of(dispatch: DispatchRow) -> Plan:
+    return _parse_plan(dispatch.plan or "")
+
+
+def workspace_of(tenant: str | None) -> str:
+    """The completion contract's name for a tenant."""
+    return tenant or "default"
+
+
 def place_of(session: SessionRow) -> str:
     """A session's place in its tree. A child's instance id is its parent's place, a dot, and more.
 
@@ -110,10 +128,12 @@ def place_of(session: SessionRow) -> str:
 
 def check_subtasks(subtasks: Sequence[Subtask], depth: int, settings: Settings) -> list[dict[str, Json]]:
     """Return the subtasks as clean JSON, or refuse them all."""
-    if not 1 <= len(subtasks) <= MAX_TASKS:
-        raise InvalidInput(f"a dispatch takes from 1 to {MAX_TASKS} subtasks, not {len(subtasks)}")
-    if depth >= MAX_DEPTH:
-        raise InvalidInput(f"subagents nest to a depth of {MAX_DEPTH} at most, and this one is that deep")
+    if not 1 <= len(subtasks) <= MOST_TASKS:
+        raise InvalidInput(f"a dispatch takes from 1 to {MOST_TASKS} subtasks, not {len(subtasks)}")
+    if depth >= DEEPEST_NESTING:
+        raise InvalidInput(
+            f"subagents nest to a depth of {DEEPEST_NESTING} at most, and this one is that deep"
+        )
     checked: dict[str, dict[str, Json]] = {}
     for subtask in subtasks:
         if not isinstance(subtask, Subtask):

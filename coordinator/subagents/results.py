@@ -11,8 +11,8 @@ from coordinator_storage.submissions.records import Failure, Settlement
 from coordinator_storage.submissions.tables import SUBMISSIONS, settlement_of
 from coordinator_storage.values import Json, utf8_size
 
-from .plans import ChildTask, Completion, Dispatch, place_of
-from .stopping import below, plan_of
+from .plans import ChildTask, Completion, Dispatch, place_of, plan_of
+from .stopping import below
 
 
 async def _settlement(journal: Journal, resource: CompletionResource) -> Settlement:

@@ -1,10 +1,9 @@
 """Ending dispatches early, and reaching down the tree when a session is aborted or deleted."""
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import partial
 from typing import TypeVar
 
-from coordinator_storage.codec import from_text
 from coordinator_storage.completions.ledger import DispatchLedger
 from coordinator_storage.completions.tables import DISPATCHES, TASK_MESSAGES, DispatchRow, owed
 from coordinator_storage.journal import Lookup, Query, Transaction
@@ -18,19 +17,9 @@ from ..actors.additions import Addition
 from ..actors.deleting import delete_session
 from ..actors.runtime import Runtime
 from ..outbox.outbox import Outbox
-from .plans import Plan, place_of
+from .plans import place_of, plan_of
 
 R = TypeVar("R")
-
-
-@lru_cache(maxsize=16)
-def _parse_plan(text: str) -> Plan:
-    """Every task of a dispatch reads its plan, which grows with the number of tasks."""
-    return from_text(text, Plan)
-
-
-def plan_of(dispatch: DispatchRow) -> Plan:
-    return _parse_plan(dispatch.plan or "")
 
 
 def below(place: str) -> Query[DispatchRow]:

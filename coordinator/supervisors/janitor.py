@@ -1,6 +1,6 @@
 """The janitor deletes what has outlived its retention, a page at a time."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 import trio
@@ -14,7 +14,8 @@ from coordinator_storage.values import to_ms
 from ..actors.actor import SessionActor
 from ..actors.deleting import delete_session, expire
 from ..actors.runtime import Runtime
-from ..subagents.dispatching import Subagents
+from ..messaging.recovery import prune_directory
+from ..subagents.retention import is_result_needed, is_spent
 
 KEYS_KEPT_MS = 30 * 24 * 3_600_000
 _LONGEST_SLEEP_SECONDS = 3600.0
@@ -22,22 +23,16 @@ _SHORTEST_SLEEP_SECONDS = 1.0
 
 
 class Janitor:
-    def __init__(
-        self, runtime: Runtime, subagents: Subagents, chores: Sequence[Callable[[], Awaitable[object]]]
-    ) -> None:
-        """`chores` are the features' own pruning, done on every round whatever the retention."""
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._journal = runtime.journal
-        self._subagents = subagents
-        self._chores = chores
         self._page_rows = runtime.environment.tuning.page_rows
 
     async def run(self) -> None:
         runtime, retain = self._runtime, self._runtime.settings.retain
         while True:
             runtime.environment.reached("supervisor.janitor")
-            for chore in self._chores:
-                await chore()
+            await prune_directory(self._journal)  # Its terms are its own, whatever the retention.
             if retain is None:
                 await trio.sleep(_LONGEST_SLEEP_SECONDS)
                 continue
@@ -78,9 +73,9 @@ class Janitor:
                 await answer.wait()
 
     async def _expire_session(self, actor: SessionActor, cutoff: int) -> None:
-        if await expire(actor, cutoff, self._subagents.needs_result):
+        if await expire(actor, cutoff, partial(is_result_needed, self._journal)):
             self._runtime.environment.reached("janitor.expired")
-            if await self._subagents.is_spent(actor):
+            if await is_spent(actor):
                 await delete_session(actor, by_retention=True)
 
     async def _expire_keys(self, cutoff: int) -> None:

@@ -14,10 +14,10 @@ from ..actors.actor import SessionActor
 from ..actors.runtime import Runtime
 from ..actors.timers import backoff
 from ..messaging.directory import Messaging
-from ..messaging.recovery import prune
 from ..outbox.outbox import Outbox
+from ..subagents.collector import Collector
 from ..subagents.dispatching import Subagents
-from ..subagents.providers import Collector, Providers
+from ..subagents.providers import KnownProviders
 from ..turn.running import run_turn
 from ..turn.turn import Services
 from ..turn.waits import close_waits_at_settlement
@@ -35,17 +35,17 @@ _HEALTHY_AFTER_SECONDS = 60.0
 
 
 class Life:
-    def __init__(self, runtime: Runtime, hub: "Coordinator", providers: Providers) -> None:
+    def __init__(self, runtime: Runtime, hub: "Coordinator", providers: KnownProviders) -> None:
         self.runtime = runtime
         self.outbox = Outbox(runtime)
         self.collector = Collector(runtime, self.outbox, providers)
-        self.subagents = Subagents(runtime, self.outbox, self.collector.on_closed)
+        self.subagents = Subagents(runtime, self.outbox, providers.pins.drop)
         self.messaging = Messaging(runtime, self.outbox)
-        self.services = Services(hub, self.outbox, self.subagents, self.messaging.router)
         self._relay = Relay(runtime, self.outbox)
         self._relay_is_loaded = False
         self._workers = trio.CancelScope()
-        runtime.run_turn = partial(run_turn, self.services)
+        services = Services(hub, self.outbox, self.subagents, self.messaging.router)
+        runtime.run_turn = partial(run_turn, services)
         runtime.on_settle.append(partial(close_waits_at_settlement, self.subagents))
 
     async def start(self) -> None:
@@ -66,11 +66,10 @@ class Life:
     @trio.lowlevel.enable_ki_protection
     async def _run_workers(self) -> None:
         """These stop before the rest, which a stopping turn still needs."""
-        janitor = Janitor(self.runtime, self.subagents, [partial(prune, self.runtime.journal)])
         with self._workers:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._supervise, "relay", self._run_relay)
-                nursery.start_soon(self._supervise, "janitor", janitor.run)
+                nursery.start_soon(self._supervise, "janitor", Janitor(self.runtime).run)
                 nursery.start_soon(self._supervise, "collector", self.collector.poll)
 
     async def _run_relay(self) -> None:
