@@ -19,11 +19,11 @@ _PAGE_ENTRIES = 32
 class Watch:
     """Iterate over it. It ends when the coordinator stops, or the block does."""
 
-    def __init__(self, root: Root, feed: Feed) -> None:
+    def __init__(self, root: Root, feed: Feed, position: int) -> None:
         self._root = root
         self._feed = feed
         self._entries: deque[Entry] = deque()
-        self._position = 0
+        self._position = position
         """For a watch of one session, the offset that it starts after."""
 
     def __aiter__(self) -> Self:
@@ -68,17 +68,17 @@ async def open_watch(
 ) -> AsyncIterator[Watch]:
     journal = await root.journal()
     audience, feed = root.heritage.audience, Feed(root.environment.tuning.watch_buffer)
-    watch = Watch(root, feed)
     audience.subscribe(feed, agent, session_key)
     try:
         await journal.flush()  # What was submitted before we subscribed may not be announced.
+        position = 0
         if session_key is not None:
             (last,) = await journal.read(last_entry(session_key))
             stored = last[0][0] if last else 0
-            watch._position = max(stored, after or 0)
+            position = max(stored, after or 0)
             if after is not None and after < stored:
                 feed.current = Span(session_key, after, stored)
-        yield watch
+        yield Watch(root, feed, position)
     finally:
         feed.close()
         audience.unsubscribe(feed, agent, session_key)
