@@ -1,7 +1,7 @@
 """Checking every row beside a live owner.
 
-The walk crosses the owner's commits, so a claim that fails in it is only a suspicion. It becomes a
-finding if it fails again when the row and all that it refers to are read in one snapshot.
+The walk crosses the owner's commits, so an expectation that fails in it is only a suspicion. It becomes
+a finding if it fails again when the row and all that it refers to are read in one snapshot.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import Unavailable
 from ..journal import Journal, JournalSource, Lookup, Query, Table
 from ..schema import SCHEMA
-from .invariants import CLAIMS, Claim
+from .invariants import EXPECTATIONS, Expectation
 from .paging import LARGE_ROWS_IN_A_PAGE, Report, pages
 
 MOST_FINDINGS = 100
@@ -22,44 +22,44 @@ _CONFIRMATIONS = 5
 _ROW_BYTES = 64
 
 
-def _claims(table: Table[Any], row: object) -> list[Claim]:
-    return list(CLAIMS[table](row)) if table in CLAIMS else []
+def _expected_of(table: Table[Any], row: object) -> list[Expectation]:
+    return list(EXPECTATIONS[table](row)) if table in EXPECTATIONS else []
 
 
-def _broken(claims: list[Claim], answers: list[list[Any]]) -> list[Claim]:
+def _broken(expected: list[Expectation], answers: list[list[Any]]) -> list[Expectation]:
     found = iter(answers)
-    return [claim for claim in claims if not claim.holds(*islice(found, len(claim.reads)))]
+    return [one for one in expected if not one.holds(*islice(found, len(one.reads)))]
 
 
 async def _suspects(journal: Journal, table: Table[Any], page: list[Any]) -> list[Any]:
-    claims = [_claims(table, row) for row in page]
-    reads = [read for of_row in claims for claim in of_row for read in claim.reads]
+    expected = [_expected_of(table, row) for row in page]
+    reads = [read for of_row in expected for one in of_row for read in one.reads]
     answers = iter(await journal.read(*reads) if reads else ())
     return [
         row
-        for row, of_row in zip(page, claims, strict=True)
-        if _broken(of_row, list(islice(answers, sum(len(claim.reads) for claim in of_row))))
+        for row, of_row in zip(page, expected, strict=True)
+        if _broken(of_row, list(islice(answers, sum(len(one.reads) for one in of_row))))
     ]
 
 
 async def _confirm(journal: Journal, table: Table[Any], row: object) -> list[Report]:
     key = table.pack(row)[: table.key_size]
     for _ in range(_CONFIRMATIONS):
-        claims = _claims(table, row)
+        expected = _expected_of(table, row)
         again, *answers = await journal.read(
-            Lookup(table, key), *(read for claim in claims for read in claim.reads)
+            Lookup(table, key), *(read for one in expected for read in one.reads)
         )
         if not again:
             break
         if table.pack(again[0]) == table.pack(row):
             return [
                 {
-                    "invariant": claim.invariant,
+                    "invariant": one.invariant,
                     "table": table.name,
                     "key": list(key),
-                    "problem": claim.problem,
+                    "problem": one.problem,
                 }
-                for claim in _broken(claims, answers)
+                for one in _broken(expected, answers)
             ]
         row = again[0]
     return []

@@ -36,7 +36,7 @@ _HOSTING = ("running", "terminalizing")
 
 
 @attrs.define
-class Claim:
+class Expectation:
     """It is broken, with `problem`, unless `holds` accepts what the `reads` find."""
 
     invariant: str
@@ -49,19 +49,19 @@ def _find(table: Table[Any], key: tuple[object, ...], *where: Condition) -> Quer
     return Query(table, [*table.having_key(key), *where], columns=table.key)
 
 
-def _fact(invariant: str, problem: str, is_true: bool) -> Claim:
-    return Claim(invariant, problem, lambda: is_true)
+def _fact(invariant: str, problem: str, is_true: bool) -> Expectation:
+    return Expectation(invariant, problem, lambda: is_true)
 
 
-def _some(invariant: str, problem: str, *queries: Query[Any]) -> Claim:
-    return Claim(invariant, problem, lambda *found: any(found), queries)
+def _some(invariant: str, problem: str, *queries: Query[Any]) -> Expectation:
+    return Expectation(invariant, problem, lambda *found: any(found), queries)
 
 
-def _none(invariant: str, problem: str, query: Query[Any]) -> Claim:
-    return Claim(invariant, problem, lambda found: not found, (query,))
+def _none(invariant: str, problem: str, query: Query[Any]) -> Expectation:
+    return Expectation(invariant, problem, lambda found: not found, (query,))
 
 
-def _json(row: object, *columns: str) -> Iterator[Claim]:
+def _json(row: object, *columns: str) -> Iterator[Expectation]:
     for column in columns:
         if (text := getattr(row, column)) is not None:
             try:
@@ -70,12 +70,12 @@ def _json(row: object, *columns: str) -> Iterator[Claim]:
                 yield _fact("json", f"its {column} is not JSON", False)
 
 
-def _numbered(sequence: int) -> Claim:
+def _numbered(sequence: int) -> Expectation:
     counter = _find(COUNTERS, ("sequence",), ("value", ">=", sequence))
     return _some("sequence", "its number is past the counter, and will be given out again", counter)
 
 
-def _submission(row: SubmissionRow) -> Iterator[Claim]:
+def _submission(row: SubmissionRow) -> Iterator[Expectation]:
     is_settled = row.status == "settled"
     yield _fact(
         "status",
@@ -102,7 +102,7 @@ def _submission(row: SubmissionRow) -> Iterator[Claim]:
         yield _some("join", "the turn that it joined is missing, or does not share its fate", host)
 
 
-def _in_order(row: SubmissionRow) -> Iterator[Claim]:
+def _in_order(row: SubmissionRow) -> Iterator[Expectation]:
     """A turn starts only at the head of its session, so a session also has one turn at most."""
     earlier: Condition = ("sequence", "<", row.sequence)
     if row.status in _HOSTING or row.settlement_offset is not None:
@@ -120,26 +120,30 @@ def _in_order(row: SubmissionRow) -> Iterator[Claim]:
             columns=("settlement_offset",),
         )
         problem = "it settled before an older submission of its session"
-        yield Claim("order", problem, lambda found: not found or (found[0][0] or 0) < offset, (previous,))
+        yield Expectation(
+            "order", problem, lambda found: not found or (found[0][0] or 0) < offset, (previous,)
+        )
 
 
-def _payload(row: PayloadRow) -> Iterator[Claim]:
+def _payload(row: PayloadRow) -> Iterator[Expectation]:
     key = (row.submission_id,)
     yield from _json(row, "payload")
     yield _some("lost", "the message has no submission", _find(SUBMISSIONS, key), _find(DELAYED, key))
 
 
-def _entry(row: HistoryRow) -> Iterator[Claim]:
+def _entry(row: HistoryRow) -> Iterator[Expectation]:
     if row.kind in ("input", "settlement"):
         # A store may delete a session's submissions and leave its history, so a missing row is no fault.
         submission = attrs.evolve(_find(SUBMISSIONS, (row.submission_id,)), columns=(f"{row.kind}_offset",))
         problem = f"it is a second {row.kind} of submission {row.submission_id}"
-        yield Claim("once", problem, lambda found: not found or found[0][0] == row.offset, (submission,))
+        yield Expectation(
+            "once", problem, lambda found: not found or found[0][0] == row.offset, (submission,)
+        )
     else:
         yield from _json(row, "data")
 
 
-def _call(row: CallRow) -> Iterator[Claim]:
+def _call(row: CallRow) -> Iterator[Expectation]:
     key = (row.submission_id,)
     yield from _json(row, "result")
     yield _some("call", "its submission is missing", _find(SUBMISSIONS, key))
@@ -151,17 +155,19 @@ def _call(row: CallRow) -> Iterator[Claim]:
         )
 
 
-def _delayed(row: DelayedRow) -> Iterator[Claim]:
+def _delayed(row: DelayedRow) -> Iterator[Expectation]:
     yield _some("payload", "its message is missing", _find(PAYLOADS, (row.submission_id,)))
     yield _none("once", "it is both delayed and queued", _find(SUBMISSIONS, (row.submission_id,)))
 
 
-def _counted(invariant: str, what: str, stored: int, query: Query[Any]) -> Claim:
+def _counted(invariant: str, what: str, stored: int, query: Query[Any]) -> Expectation:
     problem = f"its count of {what}, {stored}, is wrong"
-    return Claim(invariant, problem, lambda found: found[0][0] == stored, (attrs.evolve(query, count=True),))
+    return Expectation(
+        invariant, problem, lambda found: found[0][0] == stored, (attrs.evolve(query, count=True),)
+    )
 
 
-def _session(row: SessionRow) -> Iterator[Claim]:
+def _session(row: SessionRow) -> Iterator[Expectation]:
     if row.deleted_at is None:
         instance = _find(INSTANCES, (row.agent, row.id), ("uid", "=", row.uid))
         yield _some("session", "its instance is missing, or has another uid", instance)
@@ -169,7 +175,7 @@ def _session(row: SessionRow) -> Iterator[Claim]:
     yield _counted("session", "delayed messages", row.delayed_count, delayed)
 
 
-def _instance(row: InstanceRow) -> Iterator[Claim]:
+def _instance(row: InstanceRow) -> Iterator[Expectation]:
     prefix = session_key(row.agent, row.id, "")
     where: list[Condition] = [("session_key", ">", prefix), ("session_key", "<", f"{prefix[:-1]};")]
     yield from _json(row, "initial_data")
@@ -178,38 +184,38 @@ def _instance(row: InstanceRow) -> Iterator[Claim]:
     )
 
 
-def _state(row: StateRow) -> Iterator[Claim]:
+def _state(row: StateRow) -> Iterator[Expectation]:
     yield from _json(row, "state")
     yield _some(
         "session", "its session is gone", _find(SESSIONS, (row.session_key,), ("deleted_at", "is", None))
     )
 
 
-def _debt(row: DebtRow) -> Iterator[Claim]:
+def _debt(row: DebtRow) -> Iterator[Expectation]:
     yield _some("outbox", "its body is missing", _find(DEBT_BODIES, (row.debt_id,)))
     yield _numbered(row.sequence)
 
 
-def _debt_body(row: DebtBodyRow) -> Iterator[Claim]:
+def _debt_body(row: DebtBodyRow) -> Iterator[Expectation]:
     yield from _json(row, "body")
     yield _some("outbox", "its item is missing, so it will never be sent", _find(DEBTS, (row.debt_id,)))
 
 
-def _task_message(row: TaskMessageRow) -> Iterator[Claim]:
+def _task_message(row: TaskMessageRow) -> Iterator[Expectation]:
     yield from _json(row, "message")
     yield _some("dispatch", "its dispatch is missing", _find(DISPATCHES, (row.dispatch_id,)))
 
 
-def _hold(row: HoldRow) -> Iterator[Claim]:
+def _hold(row: HoldRow) -> Iterator[Expectation]:
     yield _some("mail", "its envelope is missing", _find(HELD_ENVELOPES, (row.receiver, row.message_id)))
 
 
-def _held_envelope(row: HeldEnvelopeRow) -> Iterator[Claim]:
+def _held_envelope(row: HeldEnvelopeRow) -> Iterator[Expectation]:
     yield from _json(row, "envelope")
     yield _some("mail", "no mailbox lists it", _find(HOLDS, (row.receiver, row.message_id)))
 
 
-CLAIMS: dict[Table[Any], Callable[[Any], Iterator[Claim]]] = {
+EXPECTATIONS: dict[Table[Any], Callable[[Any], Iterator[Expectation]]] = {
     SUBMISSIONS: _submission,
     PAYLOADS: _payload,
     HISTORY: _entry,
