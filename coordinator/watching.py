@@ -70,7 +70,7 @@ async def open_watch(
     audience, feed = root.heritage.audience, Feed(root.environment.tuning.watch_buffer)
     audience.subscribe(feed, agent, session_key)
     try:
-        await journal.flush()  # What was submitted before we subscribed may not be announced.
+        await journal.flush()  # A change from before the subscription may never be announced.
         position = 0
         if session_key is not None:
             (last,) = await journal.read(last_entry(session_key))

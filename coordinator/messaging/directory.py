@@ -46,6 +46,8 @@ class Directory:
         self._limits = limits
         self._gate = gate
         self._current = current
+        self._deliveries = DeliveryRecordStore(source, limits)
+        self._mailboxes = MailboxStore(source, limits)
         self.cursors = CursorStore(source, limits)
 
     @asynccontextmanager
@@ -59,10 +61,10 @@ class Directory:
             raise
         await journal.flush()
 
-    def _tenant(self, tenant: str | None) -> str | None:
+    def _check_tenant(self, tenant: str | None) -> str | None:
         return None if tenant is None else check_name(tenant, "tenant", self._limits)
 
-    def _id(self, message_id: str) -> str:
+    def _check_id(self, message_id: str) -> str:
         return check_name(message_id, "message_id", self._limits)
 
     # Looking
@@ -73,7 +75,7 @@ class Directory:
         """A tenant's sessions and outside runtimes, by address. `owner` adds the children in its tree."""
         owner_id = None if owner is None else Address.parse(owner).session_id
         async with self._durably() as messaging:
-            return await messaging.router.roster.visible(self._tenant(tenant), owner_id)
+            return await messaging.router.roster.visible(self._check_tenant(tenant), owner_id)
 
     async def resolve(self, to: str, *, tenant: str | None = None) -> DirectoryEntry:
         """The entry that an address or a name means. Raises `NotFound`, with the reason, if there is none."""
@@ -82,15 +84,15 @@ class Directory:
         if looks_like_address(to):
             Address.parse(to)
         async with self._durably() as messaging:
-            router = messaging.router
-            found = await resolve(router.runtime.journal, router.roster, to, Viewpoint(self._tenant(tenant)))
+            router, viewpoint = messaging.router, Viewpoint(self._check_tenant(tenant))
+            found = await resolve(router.runtime.journal, router.roster, to, viewpoint)
             if isinstance(found, DeliveryOutcome):
                 raise NotFound(found.reason)
             return found
 
     async def receipt(self, message_id: str) -> DeliveryOutcome | None:
         """A message's outcome as it stands. That of held mail changes when the hold ends."""
-        record = await DeliveryRecordStore(self._source, self._limits).get(message_id)
+        record = await self._deliveries.get(message_id)
         return record.outcome if record else None
 
     async def recovery(self) -> DirectoryRecovery:
@@ -115,7 +117,7 @@ class Directory:
         The same `key`, sender and `to` give the first receipt again. `in_reply_to` is the id of the
         message that caused this one, so that the hop budget carries on through an outside runtime.
         """
-        draft, tenant = Draft.of(to, body, False, self._limits), self._tenant(tenant)
+        draft, tenant = Draft.of(to, body, False, self._limits), self._check_tenant(tenant)
         key = None if key is None else check_name(key, "key", self._limits)
         await self._gate.enter(len(draft.body))
         try:
@@ -130,7 +132,7 @@ class Directory:
             self._gate.leave(len(draft.body))
 
     async def _hop_count_of(self, message_id: str) -> int:
-        if (record := await DeliveryRecordStore(self._source, self._limits).get(message_id)) is None:
+        if (record := await self._deliveries.get(message_id)) is None:
             raise NotFound(f"there is no message {message_id!r}; in_reply_to is an envelope's message_id")
         return record.message.hop_count
 
@@ -144,17 +146,19 @@ class Directory:
     # Held mail
 
     async def held(self, address: str) -> builtins.list[HeldMessageRecord]:
-        """The mail that is parked for a receiver, oldest first."""
-        return await MailboxStore(self._source, self._limits).list_held(address)
+        """The mail that is held for a receiver, oldest first."""
+        return await self._mailboxes.list_held(address)
 
     async def release(self, address: str, message_id: str) -> DeliveryOutcome:
         """Deliver held mail, and return its receipt. It stays `held` while the receiver has no room."""
-        return await self._current().router.release(check_address(address), self._id(message_id))
+        return await self._current().router.release(check_address(address), self._check_id(message_id))
 
     async def discard(self, address: str, message_id: str) -> bool:
         """Refuse held mail. Returns `False` if it is not held."""
         holds = self._current().router.holds
-        return await holds.refuse(check_address(address), self._id(message_id), "the receiver discarded it")
+        return await holds.refuse(
+            check_address(address), self._check_id(message_id), "the receiver discarded it"
+        )
 
     # Runtimes outside this process
 

@@ -1,4 +1,4 @@
-"""Parking mail, and every way for a hold to end. The receipt changes in the commit that ends it."""
+"""Holding mail, and every way for a hold to end. The receipt changes in the commit that ends it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,9 +6,8 @@ from functools import partial
 from coordinator_storage.codec import from_text
 from coordinator_storage.directory import ledger
 from coordinator_storage.directory.records import DeliveryOutcome, Envelope, HeldMessageRecord, HoldKind
-from coordinator_storage.directory.tables import HELD_ENVELOPES, HOLDS, HeldEnvelopeRow, HoldRow
-from coordinator_storage.journal import Lookup, Query, Transaction
-from coordinator_storage.journal.tables import Read
+from coordinator_storage.directory.tables import HOLDS, HeldEnvelopeRow, HoldRow, one_hold
+from coordinator_storage.journal import Query, Transaction
 
 from ..actors.runtime import Runtime
 from .envelopes import refused, write_receipt
@@ -17,10 +16,6 @@ from .expiry import expire_at
 MOST_HELD = 100
 DEFAULT_HOLD_MS = 5 * 60_000
 LAPSED = "its hold lapsed before anyone released it"
-
-
-def one_hold(receiver: str, message_id: str) -> tuple[Read, Read]:
-    return Lookup(HOLDS, (receiver, message_id)), Lookup(HELD_ENVELOPES, (receiver, message_id))
 
 
 class Holds:
@@ -36,7 +31,7 @@ class Holds:
         job = partial(self.refuse, receiver, message_id, LAPSED)
         expire_at(self._runtime, ("hold", receiver, message_id), at_ms, held_at, job)
 
-    def park(
+    def hold(
         self, tx: Transaction, mailbox: Sequence[HoldRow], envelope: Envelope, kind: HoldKind
     ) -> DeliveryOutcome:
         if len(mailbox) >= MOST_HELD:

@@ -5,18 +5,18 @@ from coordinator_storage.directory.records import DirectoryEntry
 from coordinator_storage.directory.tables import (
     CURSORS,
     ENTRIES,
-    HELD_ENVELOPES,
     HeldEnvelopeRow,
     HoldRow,
     LeaseRow,
     SubscriptionRow,
+    held_envelopes_of,
     holds_of,
     leases_held_by,
     subscriptions_of,
     subscriptions_to,
 )
 from coordinator_storage.errors import Conflict, InvalidInput, NotFound
-from coordinator_storage.journal import Query, Transaction
+from coordinator_storage.journal import Transaction
 
 from ..actors.actor import SessionActor
 from ..actors.additions import Addition, prepare_additions
@@ -58,21 +58,23 @@ class Membership:
         self._update(tx, entry, renaming.also[0])
         self._journal.submit(tx)
 
-    def _update(self, tx: Transaction, entry: DirectoryEntry, watchers: list[SubscriptionRow]) -> None:
+    def _update(self, tx: Transaction, entry: DirectoryEntry, subscriptions: list[SubscriptionRow]) -> None:
         self._roster.put(tx, entry, entry.status)
         if entry.status == "idle":
-            self._router.notices.fire(tx, watchers, entry)
+            self._router.notices.fire(tx, subscriptions, entry)
         else:
-            self._router.notices.drop(tx, [row for row in watchers if is_gone(entry, row.target_generation)])
+            self._router.notices.drop(
+                tx, [row for row in subscriptions if is_gone(entry, row.target_generation)]
+            )
 
     async def report_idle(self, address: str) -> None:
         _check_outside(address)
-        [watchers] = await self._journal.look(subscriptions_to(address))
+        [subscriptions] = await self._journal.look(subscriptions_to(address))
         entry = self._roster.outside.get(address)
         if entry is None or not is_reachable(entry):
             raise NotFound(f"no live runtime has the address {address}; register it first")
         tx = self._journal.begin()
-        self._router.notices.fire(tx, watchers, self._roster.put(tx, entry, "idle"))
+        self._router.notices.fire(tx, subscriptions, self._roster.put(tx, entry, "idle"))
         self._journal.submit(tx)
 
     async def forget(self, address: str) -> None:
@@ -104,6 +106,6 @@ class Membership:
             for child in self._roster.descendants({address}):
                 self._roster.put(tx, child, "archived")
 
-        envelopes = Query(HELD_ENVELOPES, [("receiver", "=", address)], HELD_ENVELOPES.key)
+        mail = (holds_of(address), held_envelopes_of(address))
         subscriptions = (subscriptions_to(address), subscriptions_of(address))
-        return Addition(apply, [holds_of(address), envelopes, leases_held_by(address), *subscriptions])
+        return Addition(apply, [*mail, leases_held_by(address), *subscriptions])

@@ -30,8 +30,8 @@ class Notices:
         self._runtime = runtime
         self._outbox = outbox
         self._roster = roster
-        self._watched: dict[str, set[str]] = {}
-        """By session key, the subscriptions' ids. A session that is not here settles without a read."""
+        self._by_target: dict[str, set[str]] = {}
+        """The subscriptions' ids, by session key. A session that is not here settles without a read."""
         runtime.on_settle.append(self._on_settle)
         outbox.deliverers["idle"] = lambda body: runtime.call(body["session"], self._notify, body)
 
@@ -54,20 +54,20 @@ class Notices:
             self.fire(tx, [row], target)
         else:
             tx.put(SUBSCRIPTIONS, row)
-            self.watch(row)
+            self.track(row)
 
-    def watch(self, row: SubscriptionRow) -> None:
+    def track(self, row: SubscriptionRow) -> None:
         if (key := key_at(row.target)) is not None:
-            self._watched.setdefault(key, set()).add(row.message_id)
+            self._by_target.setdefault(key, set()).add(row.message_id)
         job = partial(self._expire, row)
         expire_at(self._runtime, ("idle", row.message_id), row.expires_at, row.created_at, job)
 
-    def _unwatch(self, row: SubscriptionRow) -> None:
+    def _untrack(self, row: SubscriptionRow) -> None:
         self._runtime.timers.cancel(("idle", row.message_id))
-        if (key := key_at(row.target)) is not None and key in self._watched:
-            self._watched[key].discard(row.message_id)
-            if not self._watched[key]:
-                del self._watched[key]
+        if (key := key_at(row.target)) is not None and key in self._by_target:
+            self._by_target[key].discard(row.message_id)
+            if not self._by_target[key]:
+                del self._by_target[key]
 
     async def _expire(self, row: SubscriptionRow) -> None:
         tx = self._runtime.journal.begin()
@@ -77,7 +77,7 @@ class Notices:
     def drop(self, tx: Transaction, rows: Iterable[SubscriptionRow]) -> None:
         for row in rows:
             tx.delete(SUBSCRIPTIONS, row.message_id)
-            tx.after(partial(self._unwatch, row))
+            tx.after(partial(self._untrack, row))
 
     def fire(self, tx: Transaction, rows: list[SubscriptionRow], target: DirectoryEntry) -> None:
         """The target is idle. A subscription that has expired, or names another generation, just goes."""
@@ -89,7 +89,7 @@ class Notices:
                 self._outbox.owe(tx, "idle", key, {**body, "subscription": attrs.asdict(row)})
 
     def _on_settle(self, actor: SessionActor, ending: Ending) -> Addition | None:
-        if actor.key not in self._watched:
+        if actor.key not in self._by_target:
             return None
 
         def apply(tx: Transaction, rows: list[SubscriptionRow]) -> None:

@@ -103,7 +103,7 @@ async def _sweep_subscriptions(router: Router, tx: Transaction) -> tuple[str, ..
         elif target.status == "idle":
             notices.fire(tx, [row], target)
         else:
-            notices.watch(row)
+            notices.track(row)
     notices.drop(tx, dropped)
     return tuple(row.message_id for row in dropped)
 

@@ -39,7 +39,7 @@ def is_reachable(entry: DirectoryEntry) -> bool:
 
 
 def is_gone(entry: DirectoryEntry | None, generation: int) -> bool:
-    """Say whether what that generation leased or was watched for is void. Our sessions outlast a deploy."""
+    """Say whether that generation's names and subscriptions are void. Our sessions outlast a deploy."""
     if entry is None or generation not in (0, entry.generation):
         return True
     return not is_reachable(entry) and key_at(entry.address) is None

@@ -18,6 +18,7 @@ from coordinator_storage.directory.tables import (
     SubscriptionRow,
     claims_on,
     holds_of,
+    one_hold,
     subscriptions_to,
 )
 from coordinator_storage.errors import NotFound, Unavailable
@@ -31,7 +32,7 @@ from ..outbox.outbox import Outbox
 from .adapters import Inbound, consult, hand_over
 from .envelopes import HOP_BUDGET, Draft, lasting_refusal, refused, write_receipt
 from .flights import Flights
-from .holds import LAPSED, Holds, one_hold
+from .holds import LAPSED, Holds
 from .notices import MOST_SUBSCRIPTIONS, Notices
 from .receivers import LocalReceiver, OutsideReceiver, Receiver
 from .resolution import Viewpoint, resolve
@@ -45,6 +46,8 @@ _TAKEN = ("delivered", "queued", "resumed_and_delivered")
 
 @attrs.frozen
 class _Claim:
+    """A delivery to an outside runtime that is stored as claimed, and that its adapter has yet to get."""
+
     entry: DirectoryEntry
     envelope: Envelope
 
@@ -82,9 +85,13 @@ class Router:
         if hop_count >= HOP_BUDGET:
             flaw = f"the hop budget is spent: this would be hop {hop_count}, so agents may be in a loop"
         viewpoint = Viewpoint.of(sender) if sender else Viewpoint(tenant)
-        return await self.flights.join(message_id, partial(self._persist, envelope, flaw, viewpoint))
+        return await self.flights.join(
+            message_id, partial(self._send_with_retries, envelope, flaw, viewpoint)
+        )
 
-    async def _persist(self, envelope: Envelope, flaw: str | None, viewpoint: Viewpoint) -> DeliveryOutcome:
+    async def _send_with_retries(
+        self, envelope: Envelope, flaw: str | None, viewpoint: Viewpoint
+    ) -> DeliveryOutcome:
         """A fault in the receiver's actor should not cost the sender its attempt."""
         for failures in range(1, _TRIES_AT_A_RESTARTING_ACTOR):
             try:
@@ -96,9 +103,9 @@ class Router:
 
     async def _send(self, envelope: Envelope, flaw: str | None, viewpoint: Viewpoint) -> DeliveryOutcome:
         known = await self._journal.get(DELIVERIES, envelope.message_id)
-        if known is not None and known.outcome is not None:
+        if known is not None and (receipt := known.receipt) is not None:
             await self._journal.flush()
-            return from_text(known.outcome, DeliveryOutcome)
+            return receipt
         if known is not None and known.claimed_by is not None:  # It was held, and is being released.
             key = (known.record().message.to, known.message_id)
             return await self.flights.join(key, partial(self._receipt_of, known.message_id))
@@ -133,7 +140,7 @@ class Router:
         self, receiver: Receiver, envelope: Envelope, tenant: str | None, verdict: Inbound | None
     ) -> _Step | None:
         """Apply the policy. Returns `None` if it is up to the agent's function, which no actor may await."""
-        mailbox, watchers = await receiver.look(holds_of(envelope.to), subscriptions_to(envelope.to))
+        mailbox, subscriptions = await receiver.look(holds_of(envelope.to), subscriptions_to(envelope.to))
         # An outside address may have been forgotten, and registered by another tenant, since it resolved.
         entry = receiver.entry if receiver.entry and receiver.entry.tenant == tenant else None
         outcome = lasting_refusal(entry, envelope, self.runtime.environment.now_ms()) or _out_of_reach(entry)
@@ -142,10 +149,10 @@ class Router:
             return None
         tx = receiver.begin()
         if outcome is None and verdict == "hold":
-            outcome = self.holds.park(tx, mailbox, envelope, "explicit" if receiver.inbound else "default")
+            outcome = self.holds.hold(tx, mailbox, envelope, "explicit" if receiver.inbound else "default")
         elif outcome is None and verdict == "refuse":
             outcome = refused("the receiver's policy refuses it")
-        elif outcome is None and (why := _why_no_room(receiver, envelope, watchers)):
+        elif outcome is None and (why := _why_no_room(receiver, envelope, subscriptions)):
             outcome = refused(why)
         step = write_receipt(tx, envelope, outcome) if outcome else self._accept(tx, receiver, envelope)
         receiver.submit(tx)
@@ -176,16 +183,18 @@ class Router:
         self, receiver: Receiver, claim: _Claim, outcome: DeliveryOutcome
     ) -> DeliveryOutcome:
         envelope = claim.envelope
-        claims, watchers = await self._journal.look(claims_on(envelope.to), subscriptions_to(envelope.to))
+        claims, subscriptions = await self._journal.look(
+            claims_on(envelope.to), subscriptions_to(envelope.to)
+        )
         tx, entry = receiver.begin(), receiver.entry
         if outcome.status in _TAKEN:
             if entry is claim.entry:  # Otherwise the runtime has reported since, and knows better.
                 self._note_work(tx, entry, outcome)
         elif outcome.status != "delivery_uncertain":
-            self.notices.drop(tx, [row for row in watchers if row.message_id == envelope.message_id])
-            watchers = [row for row in watchers if row.message_id != envelope.message_id]
+            self.notices.drop(tx, [row for row in subscriptions if row.message_id == envelope.message_id])
+            subscriptions = [row for row in subscriptions if row.message_id != envelope.message_id]
         if (entry := receiver.entry) and entry.status == "idle" and len(claims) == 1:
-            self.notices.fire(tx, watchers, entry)
+            self.notices.fire(tx, subscriptions, entry)
         outcome = write_receipt(tx, envelope, outcome, claim.entry.runtime_kind)
         receiver.submit(tx)
         return outcome
@@ -206,7 +215,7 @@ class Router:
         return await self.flights.join((address, message_id), job)
 
     async def _release(self, receiver: Receiver, address: str, message_id: str) -> _Step:
-        rows, bodies, watchers, known = await receiver.look(
+        rows, bodies, subscriptions, known = await receiver.look(
             *one_hold(address, message_id), subscriptions_to(address), Lookup(DELIVERIES, (message_id,))
         )
         if not rows:
@@ -221,7 +230,7 @@ class Router:
             outcome = refused(LAPSED)
         if outcome is None:
             unreachable = _out_of_reach(receiver.entry)
-            if why := unreachable.reason if unreachable else _why_no_room(receiver, envelope, watchers):
+            if why := unreachable.reason if unreachable else _why_no_room(receiver, envelope, subscriptions):
                 return DeliveryOutcome(status="held", message_id=message_id, reason=why, retryable=True)
         tx = receiver.begin()
         self.holds.end(tx, rows)
@@ -240,7 +249,7 @@ def _out_of_reach(entry: DirectoryEntry | None) -> DeliveryOutcome | None:
     )
 
 
-def _why_no_room(receiver: Receiver, envelope: Envelope, watchers: list[SubscriptionRow]) -> str | None:
-    if envelope.notify_when_idle and len(watchers) >= MOST_SUBSCRIPTIONS:
+def _why_no_room(receiver: Receiver, envelope: Envelope, subscriptions: list[SubscriptionRow]) -> str | None:
+    if envelope.notify_when_idle and len(subscriptions) >= MOST_SUBSCRIPTIONS:
         return f"{MOST_SUBSCRIPTIONS} subscriptions wait already for the receiver to be idle"
     return receiver.why_full() if envelope.body else None

@@ -1,4 +1,7 @@
-"""Incurring debts, each in the transaction that causes it. The relay pays them."""
+"""Incurring debts, each in the transaction that causes it. The relay pays them.
+
+A debt is owed either to one of our own sessions, or to a sink. To the host, the second kind is an *item*.
+"""
 
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -26,9 +29,11 @@ class Outbox:
         self.deliverers: dict[str, Callable[[Json], Awaitable[object]]] = {}
         """For each kind of debt inside the coordinator, what pays it, given its body. It may run twice."""
         self.pending: set[str] = set()
+        """The ids of the durable debts that are neither paid nor dead."""
         self.arrivals: deque[DebtRow] = deque()
         """Durable debts that the relay has yet to see."""
         self.stirred = trio.lowlevel.ParkingLot()
+        """Woken when the relay may have something to start."""
         runtime.on_settle.append(self._reply_to_settlement)
 
     def owe(

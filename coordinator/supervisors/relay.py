@@ -25,7 +25,7 @@ logger = logging.getLogger("coordinator")
 _Next: TypeAlias = float | None
 """The seconds until a debt is tried again, or `None` once it is paid or dead."""
 
-SINK_TIMEOUT_SECONDS = 60.0
+_SINK_TIMEOUT_SECONDS = 60.0
 _DEAD_AFTER_MS = 24 * 3_600_000
 _LONGEST_BACKOFF_SECONDS = 3600.0
 _INNER_DELIVERIES_AT_ONCE = 256
@@ -48,7 +48,7 @@ class Relay:
     @property
     def has_work(self) -> bool:
         """Whether a delivery is under way, or could start now."""
-        startable = any(self._room(sink) for sink in self._ready)
+        startable = any(self._has_room(sink) for sink in self._ready)
         return bool(self._running.total() or self._outbox.arrivals or startable)
 
     async def load(self) -> None:
@@ -68,7 +68,7 @@ class Relay:
                 while self._outbox.arrivals:
                     self._accept(self._outbox.arrivals.popleft())
                 for sink, lanes in list(self._ready.items()):
-                    while lanes and self._room(sink):
+                    while lanes and self._has_room(sink):
                         self._running[sink] += 1
                         nursery.start_soon(self._serve, self._lanes[lanes.popleft()])
                     if not lanes:
@@ -76,7 +76,7 @@ class Relay:
                 self._runtime.notice_quiet()
                 await self._outbox.stirred.park()
 
-    def _room(self, name: str | None) -> bool:
+    def _has_room(self, name: str | None) -> bool:
         if name is None:
             return self._running[None] < _INNER_DELIVERIES_AT_ONCE
         return (
@@ -146,7 +146,7 @@ class Relay:
             debt.claimed_at = runtime.environment.now_ms()
             await self._save(debt)
         try:
-            with trio.fail_after(SINK_TIMEOUT_SECONDS):
+            with trio.fail_after(_SINK_TIMEOUT_SECONDS):
                 await run_detached(runtime.settings, sink.deliver, Outgoing(**outgoing_fields(debt, body)))
         except RetryAfter as later:
             if later.whole_sink:

@@ -132,7 +132,7 @@ class Root:
             if not isinstance(journal.failure, Unavailable):
                 cause = self._cause(errors)
         finally:
-            await self._bury(journal, runtime)
+            await self._end_life(journal, runtime)
         return cause or journal.failure or _closed()
 
     @staticmethod
@@ -173,7 +173,7 @@ class Root:
                 self.heritage.excuses[attempt.id] = attempt.stop_clock()
             attempt.abandon()
 
-    async def _bury(self, journal: Journal, runtime: Runtime | None) -> None:
+    async def _end_life(self, journal: Journal, runtime: Runtime | None) -> None:
         self.life = None
         self._trouble = str(journal.failure)
         journal.fail(_closed())

@@ -24,15 +24,16 @@ from .tables import (
     CURSORS,
     DELIVERIES,
     ENTRIES,
-    HELD_ENVELOPES,
     HOLDS,
     LEASES,
     SUBSCRIPTIONS,
     CursorRow,
     HeldEnvelopeRow,
     HoldRow,
+    held_envelopes_of,
     held_leases,
     holds_of,
+    one_hold,
     to_us,
 )
 
@@ -99,9 +100,7 @@ class MailboxStore(_Part):
     async def list_held(self, receiver: str) -> list[HeldMessageRecord]:
         """Oldest first."""
         receiver = check_address(receiver)
-        holds, bodies = await self._look(
-            holds_of(receiver), Query(HELD_ENVELOPES, [("receiver", "=", receiver)])
-        )
+        holds, bodies = await self._look(holds_of(receiver), held_envelopes_of(receiver))
         envelopes = {row.message_id: row.envelope for row in bodies}
         return [row.record(envelopes[row.message_id]) for row in holds]
 
@@ -119,8 +118,7 @@ class MailboxStore(_Part):
             ledger.drop_holds(tx, holds)
             return holds[0].record(bodies[0].envelope) if holds else None
 
-        key = (check_address(receiver), self._check_id(message_id))
-        return await self._change(take, Lookup(HOLDS, key), Lookup(HELD_ENVELOPES, key))
+        return await self._change(take, *one_hold(check_address(receiver), self._check_id(message_id)))
 
     async def clear(self, receiver: str) -> None:
         await self._change(ledger.drop_holds, holds_of(check_address(receiver)))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import attrs
 
 from ..codec import from_text
-from ..journal import Condition, Index, Query, Table
+from ..journal import Condition, Index, Lookup, Query, Table
 from .records import (
     DeliveryOutcome,
     DeliveryRecord,
@@ -191,6 +191,14 @@ _HELD: Condition = ("released_us", "is", None)
 
 def holds_of(receiver: str) -> Query[HoldRow]:
     return Query(HOLDS, [("receiver", "=", receiver)], ("held_at", "position"))
+
+
+def held_envelopes_of(receiver: str) -> Query[HeldEnvelopeRow]:
+    return Query(HELD_ENVELOPES, [("receiver", "=", receiver)], HELD_ENVELOPES.key)
+
+
+def one_hold(receiver: str, message_id: str) -> tuple[Lookup[HoldRow], Lookup[HeldEnvelopeRow]]:
+    return Lookup(HOLDS, (receiver, message_id)), Lookup(HELD_ENVELOPES, (receiver, message_id))
 
 
 def claims_on(receiver: str) -> Query[ClaimRow]:
