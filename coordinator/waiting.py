@@ -1,7 +1,5 @@
 """Waiting for a settlement, through restarts of the journal."""
 
-import trio
-
 from coordinator_storage.errors import NotFound, Unavailable
 from coordinator_storage.future import Future
 from coordinator_storage.journal import Journal, Lookup
@@ -30,7 +28,6 @@ def unknown_submission(submission_id: str) -> NotFound:
 
 
 async def wait_for_settlement(root: Root, submission_id: str) -> Settlement:
-    await trio.lowlevel.checkpoint_if_cancelled()
     waiters = root.heritage.audience.waiters
     while True:
         runtime = (await root.available()).runtime

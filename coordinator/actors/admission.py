@@ -14,9 +14,9 @@ from coordinator_storage.sessions import instances
 from coordinator_storage.sessions.ledger import Lineage
 from coordinator_storage.sessions.tables import DELAYED, INSTANCES, KEYS, DelayedRow, InstanceRow, KeyRow
 from coordinator_storage.submissions.inputs import input_to_json
+from coordinator_storage.submissions.ledger import store_payload
 from coordinator_storage.submissions.records import Kind, Message, Receipt, Route, SubmissionInput
-from coordinator_storage.submissions.tables import PAYLOADS, PayloadRow, SubmissionRow
-from coordinator_storage.submissions.transitions import BrokenInvariant
+from coordinator_storage.submissions.tables import SubmissionRow
 from coordinator_storage.values import ABSENT, Absent, Json, dumps
 
 from .actor import SessionActor
@@ -129,7 +129,13 @@ class Admission:
             actor=request.actor,
             reply_to=request.reply_to,
         )
-        (self._delay if request.delay_ms else self._enqueue)(tx, input)
+        # The id is new, so there is no earlier admission to compare with.
+        row = store_payload(tx, actor.key, input, dumps(input_to_json(input)))
+        row.hop_count = request.hop_count
+        if request.delay_ms:
+            self._delay(tx, row)
+        else:
+            self._enqueue(tx, row, input)
         if item.key is not None:
             key = KeyRow(actor.key, item.key, tx.now, submission_id, uid, request.tenant, item.digest)
             self.keys[item.key] = key
@@ -138,29 +144,26 @@ class Admission:
         logger.debug("submission %r is admitted to session %r", submission_id, actor.key)
         return Receipt(submission_id=submission_id, accepted_at=tx.now, uid=uid, duplicate=False)
 
-    def _enqueue(self, tx: Transaction, input: SubmissionInput) -> None:
-        actor, request = self.actor, self.request
-        origin = None if request.origin is None else dumps(request.origin)
-        row = actor.ledger.admit(tx, input, origin=origin, hop_count=request.hop_count, ready=True)
-        if row is None:
-            raise BrokenInvariant(f"the new submission {input.submission_id!r} was refused")
-        actor.window.offer(row, input, always=actor.ledger.head is row)
+    def _enqueue(self, tx: Transaction, row: SubmissionRow, input: SubmissionInput) -> None:
+        actor, origin = self.actor, self.request.origin
+        row.origin = None if origin is None else dumps(origin)
+        row.canonical_ready_at = tx.now
+        actor.window.offer(row, input, always=not (actor.ledger.host or actor.ledger.queue))
+        actor.ledger.enqueue(tx, row)
         actor.runtime.admitted.add(row.submission_id)
 
-    def _delay(self, tx: Transaction, input: SubmissionInput) -> None:
+    def _delay(self, tx: Transaction, submission: SubmissionRow) -> None:
         actor, request = self.actor, self.request
-        payload = dumps(input_to_json(input))
         row = DelayedRow(
-            input.submission_id,
+            submission.submission_id,
             actor.key,
             tx.now + request.delay_ms,
             actor.runtime.sequence.next(tx),
-            input.kind,
-            input.accepted_at,
-            len(payload),
-            request.hop_count,
+            submission.kind,
+            submission.accepted_at,
+            submission.payload_size,
+            submission.hop_count,
         )
-        tx.put(PAYLOADS, PayloadRow(input.submission_id, payload))
         tx.put(DELAYED, row)
         actor.session.count_delayed(tx, +1)
         schedule_release(actor.runtime, row, request.delay_ms / 1000)

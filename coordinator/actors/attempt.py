@@ -38,8 +38,6 @@ class Conclusion:
 
 
 class Attempt:
-    """The handler runs as a system task, so that one which ignores cancellation holds no nursery open."""
-
     def __init__(
         self,
         actor: "SessionActor",
@@ -82,16 +80,15 @@ class Attempt:
         self.resumers: list[Callable[[], object]] = []
 
         self._finish = finish
-        self._scope = trio.CancelScope()
+        self._berth: trio.Nursery | None = None
         self._frozen_ms = 0
 
     # Time
 
     def start_clock(self, now: int) -> None:
         milliseconds = recovery.deadline(self.row, self.input.durability, now) - now
-        if (
-            self.input.durability is None and self.number > 1
-        ):  # A clock that was set back grants no more time.
+        # A clock that was set back grants no more time.
+        if self.number > 1 and self.input.durability is None:
             timeout = self.runtime.settings.agents[self.actor.agent_name].timeout
             milliseconds = min(milliseconds, to_ms(timeout))
         self._frozen_ms = milliseconds
@@ -100,9 +97,8 @@ class Attempt:
 
     def stop_clock(self) -> int:
         """Return the milliseconds that are left."""
-        if self.cancel_reason is None and (seconds := self.runtime.timers.seconds_left(self)) is not None:
-            self._frozen_ms = max(0, to_ms(seconds))
-            self.runtime.timers.cancel(self)
+        if self.cancel_reason is None and (seconds := self.runtime.timers.cancel(self)) is not None:
+            self._frozen_ms = to_ms(seconds) if seconds > 0 else 0
         return self._frozen_ms
 
     def _time_out(self) -> None:
@@ -113,15 +109,13 @@ class Attempt:
 
     def launch(self) -> None:
         self.is_alive = True
-        context = self.runtime.settings.context.copy()
-        trio.lowlevel.spawn_system_task(self._run, name="coordinator turn", context=context)
+        self.runtime.berths.start(self._run)
 
-    async def _run(self) -> None:
-        conclusion = None
+    @trio.lowlevel.enable_ki_protection
+    async def _run(self, berth: trio.Nursery) -> None:
+        self._berth = berth
         try:
-            if self.cancel_reason is None:
-                with self._scope:
-                    conclusion = await self.runtime.run_turn(self)
+            conclusion = await self.runtime.run_turn(self) if self.cancel_reason is None else None
             self.runtime.environment.reached("attempt.ending")
             self.report(conclusion)
         except Exception:
@@ -129,8 +123,10 @@ class Attempt:
             self.is_lost = True
             self.runtime.lease(self)  # The next renewal finds it gone.
         finally:
-            self.is_alive = False
-            self.runtime.notice_quiet()
+            self.is_alive, self._berth = False, None
+            self.runtime.berths.vacate(berth)
+            if self.is_fenced:  # The root may be waiting for it.
+                self.runtime.notice_quiet()
 
     def report(self, conclusion: Conclusion | None = None) -> None:
         if self.actor.attempt is self and self.runtime.journal.failure is None:
@@ -141,7 +137,8 @@ class Attempt:
         if self.cancel_reason is None and self.actor.attempt is self:
             self.stop_clock()
             self.cancel_reason = reason
-            self._scope.cancel()
+            if self._berth is not None:
+                self._berth.cancel_scope.cancel()
             self.runtime.timers.set(
                 self, 0 if self.is_lost else self.runtime.settings.cancel_grace, self._give_up
             )

@@ -17,6 +17,7 @@ from ..settings import Settings
 from .actor import Operation, SessionActor
 from .additions import Addition, Ending
 from .attempt import Attempt, Conclusion
+from .berths import Berths
 from .slots import Slots
 from .timers import Timers
 
@@ -75,6 +76,8 @@ class Runtime:
         self.lease_ms = to_ms(settings.lease)
         self.slots = Slots(settings)
         self.timers = Timers()
+        self.berths = Berths(settings.context, min(settings.max_running, self.environment.tuning.idle_actors))
+        nursery.start_soon(self.berths.keep)
         self.claiming = True
 
         self.on_settle: list[Callable[[SessionActor, Ending], Addition | None]] = []

@@ -36,8 +36,10 @@ class Timers:
         if due < self._sleeping_until:
             self._sleep.deadline = self._sleeping_until = due
 
-    def cancel(self, key: Hashable) -> None:
-        self._live.pop(key, None)
+    def cancel(self, key: Hashable) -> float | None:
+        """Return the seconds that were left, if there was a timer."""
+        timer = self._live.pop(key, None)
+        return None if timer is None else timer[0] - self._now()
 
     def callback_of(self, key: Hashable) -> Callable[[], object] | None:
         return self._live[key][2] if key in self._live else None

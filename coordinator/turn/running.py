@@ -35,7 +35,7 @@ async def run_turn(services: Services, attempt: Attempt) -> Conclusion | None:
     try:
         result = None if value is None else encode_json(value, "the handler's result", settings.limits)
         state = None
-        if "state" in vars(turn):
+        if "state" in turn.__dict__:
             state = dumps(clean_object(turn.state, "turn.state", settings.limits) or {})
     except InvalidInput as error:
         return Conclusion(Verdict("failed", None, Failure("invalid", *describe(error))))

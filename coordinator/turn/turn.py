@@ -66,12 +66,9 @@ class Turn:
         self._attempt: Attempt = recorder.attempt
         self._settings = self._attempt.runtime.settings
         self._limits = self._settings.limits
+        self.message: Message = joins.delivered(self._attempt.input)
 
     # Facts
-
-    @cached_property
-    def message(self) -> Message:
-        return joins.delivered(self._attempt.input)
 
     @property
     def submission_id(self) -> str:

@@ -201,3 +201,16 @@ async def test_aborting_many_sessions_at_once_costs_each_no_more(autojump_clock,
             for session in sessions:
                 nursery.start_soon(session.abort)
     assert next(comparisons) < 5 * len(sessions)
+
+
+async def test_a_cancel_scope_that_one_handler_leaves_open_does_not_reach_the_next(autojump_clock):
+    async def chat(turn):
+        if turn.message.body == "careless":
+            trio.move_on_after(5).__enter__()
+        else:
+            await trio.sleep(10)
+        return turn.attempt
+
+    async with open_coordinator(":memory:", agents=[Agent("chat", chat)]) as hub:
+        for body in ("careless", "careful", "careful"):
+            assert (await hub.session("chat", "alice").prompt(body)).result == 1

@@ -7,7 +7,7 @@ import pytest
 
 from coordinator_storage import Durability, Route
 from coordinator_storage.journal import Batch, Transaction
-from coordinator_storage.submissions.ledger import UNREADABLE, SubmissionLedger, Verdict, may_join
+from coordinator_storage.submissions.ledger import UNREADABLE, Admission, SubmissionLedger, Verdict, may_join
 from coordinator_storage.submissions.records import Failure, SettledRecord
 from coordinator_storage.submissions.sequence import Sequence
 from coordinator_storage.submissions.tables import SUBMISSIONS, Reservation, SubmissionRow, failure_of
@@ -22,7 +22,7 @@ class Bench:
         self.ledger = SubmissionLedger(SESSION, Sequence())
         self.now = 100
         self.disk = {}
-        self.rows = {id: self.do("admit", direct(id)) for id in queued}
+        self.rows = {id: self.do("admit", direct(id), Admission()) for id in queued}
         for id in queued:
             self.do("mark_ready", id)
 
@@ -80,12 +80,9 @@ def test_the_fence_names_the_submission_the_attempt_and_the_status():
     assert [owned("a", "first"), owned("a", "first", or_reserved=True)] == [None, host]
 
 
-def test_an_admission_is_ready_and_has_hops_only_if_it_says_so():
-    bench = Bench()
-    plain = bench.do("admit", direct("plain"))
-    routed = bench.do("admit", direct("routed"), origin="{}", hop_count=3, ready=True)
+def test_an_admission_is_unready_and_has_no_origin():
+    plain = Bench().do("admit", direct("plain"), Admission())
     assert (plain.origin, plain.hop_count, plain.canonical_ready_at) == (None, 0, None)
-    assert (routed.origin, routed.hop_count, routed.canonical_ready_at) == ("{}", 3, 100)
 
 
 def test_an_empty_session_has_nothing_to_claim():
@@ -111,7 +108,8 @@ def test_a_requeued_row_keeps_its_count_and_its_deadline_and_nothing_else_of_the
 
 def test_only_a_direct_submission_can_reserve_its_settlement():
     bench = Bench()
-    bench.do("admit", attrs.evolve(direct("a"), kind="dispatch"), ready=True)
+    bench.do("admit", attrs.evolve(direct("a"), kind="dispatch"), Admission())
+    bench.do("mark_ready", "a")
     assert bench.do("reserve", bench.claim("a"), Reservation("record", completed("a"))) is False
     assert bench.written == []
 

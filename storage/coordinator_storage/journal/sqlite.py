@@ -27,6 +27,7 @@ SYNCHRONOUS = "full"
 _BUSY_TIMEOUT_MS = 5000
 _QUIET_CHECKPOINT_TRIES = 20
 _WAL_KEPT_BYTES = 64 * 2**20
+_WRITER_CACHE_KIB = 8192
 _STATEMENT_CACHE = 512
 _HINTS = {
     apsw.SQLITE_IOERR_SHMSIZE: " (its -shm file cannot grow; check whether the disk is full)",
@@ -230,6 +231,7 @@ class SqliteBackend(_Sqlite):
                 f"{self._name} stays in journal mode {mode}, not WAL; put it on a local file system"
             )
         writer.pragma("wal_autocheckpoint", self._environment.tuning.checkpoint_pages)
+        writer.pragma("cache_size", -_WRITER_CACHE_KIB)
         writer.pragma("journal_size_limit", _WAL_KEPT_BYTES)
         # Statement journals stay off the disk.
         writer.pragma("temp_store", "memory")

@@ -83,6 +83,12 @@ class Admission:
         return self.row
 
 
+def store_payload(tx: Transaction, session_key: str, input: SubmissionInput, payload: str) -> SubmissionRow:
+    """Store a new submission's payload, and return its row, which has no place in the queue yet."""
+    tx.put(PAYLOADS, PayloadRow(input.submission_id, payload))
+    return SubmissionRow(input.submission_id, session_key, 0, input.kind, input.accepted_at, len(payload))
+
+
 class SubmissionLedger:
     def __init__(self, session_key: str, sequence: Sequence, rows: Iterable[SubmissionRow] = ()) -> None:
         self.session_key = session_key
@@ -130,40 +136,17 @@ class SubmissionLedger:
 
     # Admission
 
-    def admit(
-        self,
-        tx: Transaction,
-        input: SubmissionInput,
-        known: Admission | None = None,
-        *,
-        origin: str | None = None,
-        hop_count: int = 0,
-        ready: bool = False,
-    ) -> SubmissionRow | None:
+    def admit(self, tx: Transaction, input: SubmissionInput, known: Admission) -> SubmissionRow | None:
         """Queue `input`, or find it admitted already. `known` is what the store holds under its id.
 
         Returns `None` for a conflict, and for a dispatch whose receipt was retained.
         """
-        known = known or Admission()
         admission = admit_submission_with_backend(input, known)
         if not isinstance(admission, DispatchAdmission):
             raise BrokenInvariant("admission in memory cannot need a wait")
         if known.inserted is None:
             return admission.submission
-        new = known.inserted
-        tx.put(PAYLOADS, PayloadRow(new.submission_id, new.payload))
-        row = SubmissionRow(
-            new.submission_id,
-            self.session_key,
-            0,
-            new.kind,
-            new.accepted_at,
-            len(new.payload),
-            origin,
-            hop_count,
-        )
-        if ready:
-            row.canonical_ready_at = tx.now
+        row = store_payload(tx, self.session_key, input, known.inserted.payload)
         self.enqueue(tx, row)
         return row
 
