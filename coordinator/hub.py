@@ -8,7 +8,7 @@ import attrs
 from coordinator_storage.completions.tables import DISPATCHES
 from coordinator_storage.errors import Deadlock, InvalidInput, Unavailable
 from coordinator_storage.journal import Condition, Query
-from coordinator_storage.sessions.tables import SESSIONS
+from coordinator_storage.sessions.tables import SESSIONS, SessionRow
 from coordinator_storage.submissions.inputs import escape
 from coordinator_storage.submissions.reading import read_submission
 from coordinator_storage.submissions.records import Settlement, Submission
@@ -54,20 +54,23 @@ class Coordinator:
         known = KnownProviders(root.journal, self.limits, lambda tx, to: root.current().collector.owe(tx, to))
         self.providers = Providers(root.journal, self.limits, known)
         self.directory = Directory(root.journal, self.limits, self._gate, lambda: root.current().messaging)
-        root.make_life = lambda runtime: Life(runtime, self, known)
+        root.make_life = lambda runtime: Life(runtime, self, self._session_of, known)
 
     # Sessions
 
     def session(self, agent: str, id: str, name: str = "default") -> Session:
         """A handle on one named session of one instance of an agent."""
-        return self._session(
+        return Session(
+            self._root,
+            self._gate,
             check_name(agent, "the agent's name", self.limits),
             check_name(id, "the instance's id", self.limits),
             check_name(name, "the session's name", self.limits),
+            root_key=None,
         )
 
-    def _session(self, agent: str, id: str, name: str, root_key: str | None = None) -> Session:
-        return Session(self._root, self._gate, agent, id, name, root_key)
+    def _session_of(self, row: SessionRow) -> Session:
+        return Session(self._root, self._gate, row.agent, row.id, row.name, row.root_key)
 
     async def sessions(
         self,

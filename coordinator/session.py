@@ -26,7 +26,7 @@ from coordinator_storage.values import (
 )
 
 from .actors.aborting import abort_session
-from .actors.admission import Item, Request, admit
+from .actors.admission import Incoming, Request, admit
 from .gate import Gate
 from .messaging.adapters import INBOUND, Inbound
 from .messaging.names import set_inbound, set_name
@@ -175,9 +175,9 @@ class Session:
             cleaned, message_size = clean_message(message, limits)
             size += message_size + _ROW_BYTES
             if key is None:
-                items.append(Item(cleaned))
+                items.append(Incoming(cleaned))
             else:
-                items.append(Item(cleaned, check_name(key, "key", limits), _digest(cleaned, request)))
+                items.append(Incoming(cleaned, check_name(key, "key", limits), _digest(cleaned, request)))
         request.items = items
         await trio.lowlevel.checkpoint_if_cancelled()
         await self._gate.enter(size)

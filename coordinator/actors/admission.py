@@ -26,7 +26,7 @@ logger = logging.getLogger("coordinator")
 
 
 @attrs.define
-class Item:
+class Incoming:
     """One clean message. With a key, `digest` stands for everything that the caller passed."""
 
     message: Message
@@ -37,7 +37,7 @@ class Item:
 
 @attrs.define(kw_only=True)
 class Request:
-    items: Sequence[Item]
+    items: Sequence[Incoming]
     kind: Kind = "dispatch"
     join: bool = True
     reply_to: Route | None = None
@@ -100,7 +100,7 @@ class Admission:
     def apply(self, tx: Transaction) -> list[Receipt]:
         return [self._admit(tx, item) for item in self.request.items]
 
-    def _admit(self, tx: Transaction, item: Item) -> Receipt:
+    def _admit(self, tx: Transaction, item: Incoming) -> Receipt:
         actor, request = self.actor, self.request
         runtime, session = actor.runtime, actor.session
         if item.key is not None and (known := self.keys.get(item.key)):

@@ -15,7 +15,9 @@ logger = logging.getLogger("coordinator")
 
 Occupant: TypeAlias = Callable[[trio.Nursery], Awaitable[None]]
 
-_TASK_NAME = "coordinator turn"
+
+def _occupy(berth: trio.Nursery, occupant: Occupant) -> None:
+    berth.start_soon(occupant, berth, name="coordinator turn")
 
 
 class Berths:
@@ -29,7 +31,7 @@ class Berths:
         while self._free:
             berth = self._free.pop()
             if not berth.cancel_scope.cancel_called:
-                self._context.run(berth.start_soon, occupant, berth, name=_TASK_NAME)
+                self._context.run(_occupy, berth, occupant)
                 return
         trio.lowlevel.spawn_system_task(self._hold, occupant, context=self._context.copy())
 
@@ -43,7 +45,7 @@ class Berths:
     async def _hold(self, occupant: Occupant) -> None:
         try:
             async with trio.open_nursery() as berth:
-                berth.start_soon(occupant, berth, name=_TASK_NAME)
+                _occupy(berth, occupant)
                 await trio.sleep_forever()
         except* Exception:
             logger.warning("a handler left a cancel scope or a nursery open", exc_info=True)

@@ -17,7 +17,7 @@ _COUNTERS = {
     "recoveries": "Interrupted turns that were recovered.",
     "deliveries": "Outgoing items delivered.",
     "dead_items": "Outgoing items that were given up on.",
-    "restarts": "Times that the journal failed and reopened.",
+    "restarts": "Restarts after a fault: of the journal, an actor or a supervisor.",
     "commits": "Commits to the database.",
 }
 
@@ -27,7 +27,7 @@ _GAUGES = {
     "waiting_for_slot": "Turns that wait for a run slot.",
     "busy_sessions": "Sessions with unsettled work.",
     "actors": "Sessions in memory.",
-    "pending_deliveries": "Outgoing items that are not yet delivered.",
+    "pending_deliveries": "Outgoing items, and notices between sessions, that are not yet delivered.",
 }
 
 

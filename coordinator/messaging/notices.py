@@ -14,7 +14,7 @@ from coordinator_storage.values import Json
 
 from ..actors.actor import SessionActor
 from ..actors.additions import Addition, Ending
-from ..actors.admission import Item, Request, prepare_admission
+from ..actors.admission import Incoming, Request, prepare_admission
 from ..actors.runtime import Runtime
 from ..outbox.outbox import Outbox
 from .envelopes import is_for
@@ -109,7 +109,7 @@ class Notices:
         message = Message(f"{body['name'] or row.target} is idle", kind="signal", type="idle", data=data)
         key = derive_id(row.message_id, "idle")
         request = Request(
-            items=[Item(message, key, key)], tenant=session.tenant, hop_count=row.hop_count, is_owed=True
+            items=[Incoming(message, key, key)], tenant=session.tenant, hop_count=row.hop_count, is_owed=True
         )
         admission = await prepare_admission(actor, request)
         tx = actor.begin()

@@ -13,7 +13,7 @@ from coordinator_storage.journal.tables import Read
 from coordinator_storage.submissions.records import Message
 
 from ..actors.actor import SessionActor
-from ..actors.admission import Admission, Item, Request
+from ..actors.admission import Admission, Incoming, Request
 from .adapters import Inbound
 from .envelopes import delivery_record, write_receipt
 from .roster import Roster, address_of
@@ -76,7 +76,7 @@ class LocalReceiver:
         session, was_idle = self._actor.session, self.is_idle
         data = {"sender": envelope.sender, "message_id": envelope.message_id, "hop_count": envelope.hop_count}
         request = Request(
-            items=[Item(Message(envelope.body, kind="signal", type="message", data=data))],
+            items=[Incoming(Message(envelope.body, kind="signal", type="message", data=data))],
             tenant=session.row.tenant,
             origin={"mail": envelope.message_id},
             hop_count=envelope.hop_count,

@@ -49,7 +49,7 @@ from coordinator_storage.values import Json, clip, dumps, loads, loads_optional
 
 from ..actors.actor import SessionActor
 from ..actors.additions import Addition, Ending
-from ..actors.admission import Item, Request, prepare_admission
+from ..actors.admission import Incoming, Request, prepare_admission
 from ..actors.attempt import Attempt
 from ..actors.deleting import delete_session
 from ..actors.parking import end_wait
@@ -83,7 +83,7 @@ def callers_of(attempt: Attempt) -> list[str]:
 
 def notice_request(intent: CompletionIntent, tenant: str | None, **options: Any) -> Request:
     message = Message(intent.summary, kind="signal", type="completion", data=to_json(intent))
-    item = Item(message, intent.delivery_id, intent.delivery_id)
+    item = Incoming(message, intent.delivery_id, intent.delivery_id)
     return Request(items=[item], tenant=tenant, is_owed=True, **options)
 
 
@@ -200,7 +200,7 @@ class Subagents:
         except InvalidInput as error:
             problem = str(error)
         request = Request(
-            items=[Item(message, submission_id=task.submission_id)],
+            items=[Incoming(message, submission_id=task.submission_id)],
             join=False,
             tenant=plan.tenant,
             origin={

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from coordinator_storage.errors import Unavailable
+from coordinator_storage.sessions.tables import SessionRow
 
 from ..actors.actor import SessionActor
 from ..actors.runtime import Runtime
@@ -28,6 +29,7 @@ from .relay import Relay
 
 if TYPE_CHECKING:
     from ..hub import Coordinator
+    from ..session import Session
 
 logger = logging.getLogger("coordinator")
 
@@ -35,7 +37,13 @@ _HEALTHY_AFTER_SECONDS = 60.0
 
 
 class Life:
-    def __init__(self, runtime: Runtime, hub: "Coordinator", providers: KnownProviders) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        hub: "Coordinator",
+        session_of: Callable[[SessionRow], "Session"],
+        providers: KnownProviders,
+    ) -> None:
         self.runtime = runtime
         self.outbox = Outbox(runtime)
         self.collector = Collector(runtime, self.outbox, providers)
@@ -44,7 +52,7 @@ class Life:
         self._relay = Relay(runtime, self.outbox)
         self._relay_is_loaded = False
         self._workers = trio.CancelScope()
-        services = Services(hub, self.outbox, self.subagents, self.messaging.router)
+        services = Services(hub, session_of, self.outbox, self.subagents, self.messaging.router)
         runtime.run_turn = partial(run_turn, services)
         runtime.on_settle.append(partial(close_waits_at_settlement, self.subagents))
 

@@ -12,6 +12,7 @@ from coordinator_storage.directory.records import DeliveryOutcome
 from coordinator_storage.errors import InvalidInput
 from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.history import Entry, read_turn_history
+from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.inputs import route_from_json
 from coordinator_storage.submissions.records import Message, Route
 from coordinator_storage.turns.calls import CallRow, derive_id, question_of
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 @attrs.frozen
 class Services:
     hub: "Coordinator"
+    session_of: Callable[[SessionRow], "Session"]
     outbox: Outbox
     subagents: Subagents
     router: Router
@@ -80,8 +82,7 @@ class Turn:
 
     @cached_property
     def session(self) -> "Session":
-        row = self._attempt.session.row
-        return self.hub._session(row.agent, row.id, row.name, row.root_key)
+        return self._services.session_of(self._attempt.session.row)
 
     @property
     def reply_to(self) -> Route | None:

@@ -27,7 +27,7 @@ def resource(task: str = "task", **fields: Any) -> CompletionResource:
         "correlation_id": task,
         "publication_id": f"of {task}",
         "uri": f"agent://{task}",
-        "origin_cwd": "/work",
+        "origin_cwd": "/project",
         "summary": f"{task} is done",
         "outcome": "completed",
     }
@@ -43,7 +43,7 @@ class Dispatch:
             "mode": "single",
             "target": TARGET,
             "reply_target": "caller",
-            "origin_cwd": "/work",
+            "origin_cwd": "/project",
             "expected_tasks": ("task",),
             "created_at": CREATED_AT,
         }
