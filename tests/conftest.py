@@ -40,3 +40,13 @@ def durable_database(request, tmp_path):
     if request.param == "postgres":
         return request.getfixturevalue("postgres_database")
     return str(tmp_path / "test.db")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log a lone surrogate, which pytest-xdist cannot send between its processes."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report

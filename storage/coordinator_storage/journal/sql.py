@@ -1,12 +1,14 @@
 """The SQL that every backend shares: conditions, selects and upserts, with `?` for each value."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from .tables import Condition, Lookup, Query, Read, Table
 
 
-def quote(names: Iterable[str]) -> str:
+@cache
+def quote(names: tuple[str, ...]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
