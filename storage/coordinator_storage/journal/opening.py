@@ -47,7 +47,9 @@ def _choose_backend(
     if is_postgres(name):
         return _postgres_backend(name, schema, environment, read_only, namespace)
     if _MEANT_FOR_A_SERVER.search(name):
-        raise InvalidInput("a database's URL must start with postgresql://; for SQLite, give a plain path")
+        raise InvalidInput(
+            "a database's URL must be a string that starts with postgresql://; SQLite takes a path"
+        )
     if namespace is not None:
         raise InvalidInput("namespace is for Postgres; with SQLite, give each coordinator its own file")
     if name == ":memory:":
