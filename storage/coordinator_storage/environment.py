@@ -15,12 +15,12 @@ import filelock
 import trio
 
 from .errors import Locked
-from .future import Future
 
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.001
 _STALLED_AFTER_WAITS = 8
+_NAP_SECONDS = 0.01
 
 
 @attrs.frozen(kw_only=True)
@@ -96,20 +96,22 @@ class Environment:
     async def offload(self, fn: Callable[[], T]) -> T:
         """Run `fn` off the loop, to its end: cancellation does not interrupt it.
 
-        The thread needs the GIL after every statement, and a busy loop would rarely yield it. So
-        the loop blocks for a millisecond at a time, and truly sleeps only once `fn` has stalled.
+        The thread needs the GIL after every statement, and a loop that is busy in short bursts never
+        yields it for long enough. So the loop blocks for a millisecond at a time. Once `fn` has
+        stalled, the loop sleeps between those, but never for good: the thread would starve.
         """
         finished = threading.Lock()
         finished.acquire()
         outcomes: list[Any] = []
-        wake_ups: list[Callable[[], None]] = []
+        nap: trio.CancelScope | None = None
+        token = trio.lowlevel.current_trio_token()
 
         def deliver(outcome: Any) -> None:
             outcomes.append(outcome)
             finished.release()
-            for wake_up in wake_ups:
+            if nap is not None:
                 with suppress(trio.RunFinishedError):
-                    wake_up()
+                    token.run_sync_soon(nap.cancel)
 
         trio.lowlevel.start_thread_soon(fn, deliver, name="coordinator journal")
         # A test's mock clock would leap to the next deadline if the loop slept during a commit.
@@ -118,16 +120,9 @@ class Environment:
         while not finished.acquire(timeout=_WAIT_SECONDS):
             waits += 1
             if may_sleep and waits >= _STALLED_AFTER_WAITS:
-                await self._sleep_until_delivered(outcomes, wake_ups)
-                break
-            await trio.lowlevel.cancel_shielded_checkpoint()
+                with trio.CancelScope(shield=True) as nap:
+                    await trio.sleep(0 if outcomes else _NAP_SECONDS)
+            else:
+                await trio.lowlevel.cancel_shielded_checkpoint()
         result: T = outcomes[0].unwrap()
         return result
-
-    @staticmethod
-    async def _sleep_until_delivered(outcomes: list[Any], wake_ups: list[Callable[[], None]]) -> None:
-        delivered: Future[None] = Future()
-        token = trio.lowlevel.current_trio_token()
-        wake_ups.append(lambda: token.run_sync_soon(delivered.set))
-        if not outcomes:
-            await delivered.wait(shield=True)

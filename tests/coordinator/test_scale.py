@@ -3,10 +3,12 @@
 import time
 from functools import partial
 
+import apsw
 import pytest
 import trio
 
 from coordinator import Agent, Subtask, open_coordinator
+from coordinator_storage.environment import Environment
 
 from .api.rigs import DAY, Gates, echo, gather, inputs_of, result_of, settled, value_of
 
@@ -138,6 +140,12 @@ async def test_tiny_buffers_change_no_behaviour(machine, autojump_clock):
         assert [(await anext(events)).offset for _ in range(24)] == list(range(1, 25))
 
 
+def burn_a_millisecond():
+    burn_until = time.thread_time() + 0.001
+    while time.thread_time() < burn_until:
+        pass
+
+
 async def test_a_host_task_that_burns_a_millisecond_between_checkpoints_does_not_starve_the_journal(tmp_path):
     """The host never lets the loop go idle, and a round of two commits must still take few of its steps."""
     rounds, burns_for_each_round, finished = 5, 200, []
@@ -154,9 +162,29 @@ async def test_a_host_task_that_burns_a_millisecond_between_checkpoints_does_not
         for _ in range(rounds * burns_for_each_round):
             if len(finished) == 100:
                 break
-            burn_until = time.thread_time() + 0.001
-            while time.thread_time() < burn_until:
-                pass
+            burn_a_millisecond()
             await trio.lowlevel.checkpoint()
         nursery.cancel_scope.cancel()
     assert len(finished) == 100
+
+
+async def test_a_commit_that_has_stalled_is_not_starved_by_such_a_task_either():
+    """After a slow sync the loop no longer spins, yet each later statement needs the GIL once more."""
+    finished = []
+
+    def commit():
+        time.sleep(0.1)
+        connection = apsw.Connection(":memory:")
+        for _ in range(1000):
+            connection.execute("select 1").fetchall()
+
+    async def offload():
+        finished.append(await Environment().offload(commit))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(offload)
+        for _ in range(1000):
+            if not finished:
+                burn_a_millisecond()
+                await trio.lowlevel.checkpoint()
+        assert finished
