@@ -120,13 +120,17 @@ class SessionActor:
     async def _load(self) -> None:
         """Read the disk alone: the actor before this one left only once its last commit was durable."""
         key, journal = self.key, self.journal
-        sessions, rows, last = await journal.read(Lookup(SESSIONS, (key,)), unsettled(key), last_entry(key))
+        sessions, instances, states, rows, last = await journal.read(
+            Lookup(SESSIONS, (key,)),
+            Lookup(INSTANCES, (self.agent_name, self.id)),
+            Lookup(STATES, (key,)),
+            unsettled(key),
+            last_entry(key),
+        )
         row: SessionRow = sessions[0] if sessions else SessionRow(key, self.agent_name, self.id, self.name)
         self.session = SessionLedger(row, last_offset=max(row.expired_offset, last[0][0] if last else 0))
         if sessions and row.deleted_at is None:
-            (self.session.instance,), states = await journal.read(
-                Lookup(INSTANCES, (row.agent, row.id)), Lookup(STATES, (key,))
-            )
+            (self.session.instance,) = instances
             self.session.state = states[0].state if states else None
         self._announced_offset = self.session.last_offset
         self.ledger = SubmissionLedger(key, self.runtime.sequence, rows)

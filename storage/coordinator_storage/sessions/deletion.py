@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..journal import Journal, Query, Transaction
+from ..journal import Journal, Query, Table, Transaction
 from ..submissions.tables import MARKERS, PAYLOADS, RECEIPTS, SUBMISSIONS, ReceiptRow
 from ..turns.calls import CALLS
 
@@ -27,16 +27,19 @@ def drop_submissions(tx: Transaction, submission_ids: Sequence[str]) -> None:
     for submission_id in submission_ids:
         tx.delete(SUBMISSIONS, submission_id)
         tx.delete(PAYLOADS, submission_id)
+    _drop_rows_under(tx, CALLS, submission_ids)
+
+
+def _drop_rows_under(tx: Transaction, table: Table[Any], submission_ids: Sequence[str]) -> None:
     for start in range(0, len(submission_ids), _IDS_IN_ONE_DELETE):
-        for table in (CALLS, MARKERS):
-            tx.delete_where(
-                table, ("submission_id", "in", submission_ids[start : start + _IDS_IN_ONE_DELETE])
-            )
+        tx.delete_where(table, ("submission_id", "in", submission_ids[start : start + _IDS_IN_ONE_DELETE]))
 
 
 def drop_leaving_receipts(tx: Transaction, rows: list[Any]) -> None:
     """Drop what `list_for_deletion` found."""
-    drop_submissions(tx, [submission_id for submission_id, *_ in rows])
+    submission_ids = [submission_id for submission_id, *_ in rows]
+    drop_submissions(tx, submission_ids)
+    _drop_rows_under(tx, MARKERS, submission_ids)  # A program that drives the store may have left some.
     for submission_id, kind, accepted_at, _ in rows:
         if kind == "dispatch":
             tx.put(RECEIPTS, ReceiptRow(submission_id, accepted_at))

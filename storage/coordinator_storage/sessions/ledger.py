@@ -113,4 +113,5 @@ class SessionLedger:
         if submission_ids:
             old: tuple[Condition, ...] = (("session_key", "=", row.session_key), ("offset", "<=", horizon))
             tx.delete_where(HISTORY, *old, ("kind", "!=", "summary"), ("submission_id", "in", submission_ids))
-            tx.delete_where(HISTORY, *old, ("kind", "=", "summary"), ("offset", "<", row.summary_offset))
+            if row.summary_offset:
+                tx.delete_where(HISTORY, *old, ("kind", "=", "summary"), ("offset", "<", row.summary_offset))
