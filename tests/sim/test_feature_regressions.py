@@ -5,6 +5,7 @@ import trio
 
 from coordinator import Agent, Subtask
 from coordinator_sim import Faults, effect, simulate
+from coordinator_sim.workload import built_in
 
 
 @pytest.mark.parametrize("whole_session", [True, False])
@@ -31,3 +32,9 @@ def test_a_spawn_that_crosses_an_abort_starts_nothing(whole_session):
 
     report = simulate(scenario, agents=[Agent("parent", parent), Agent("child", child)], faults=Faults.none())
     assert report.effects == {"began": 1}
+
+
+def test_a_retry_after_that_a_failing_commit_could_not_store_is_no_violation():
+    """In this seed the write fails just before the sink answers, and the journal hears of it just after."""
+    report = built_in(scale=0.2).check(207531, None, shrink=False)
+    assert report.faults["write_error"] and report.branches["sink will retry after"]

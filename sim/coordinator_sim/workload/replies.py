@@ -50,7 +50,7 @@ class _Item:
     is_accepted: bool = False
     is_revived: bool = False
     not_before: tuple[float, int] = (0.0, 0)
-    """When a `RetryAfter` ends, and the count of faults then: one more may make the relay forget it."""
+    """When a `RetryAfter` ends, and the count of upsets then: one more may make the relay forget it."""
 
 
 class Replies(Feature):
@@ -143,7 +143,7 @@ class Replies(Feature):
                 raise Undeliverable("no such address")
             case "retry after":
                 seconds = log_uniform(self.random, 0.01, 5)
-                item.not_before = trio.current_time() + seconds, self.world.faults.total()
+                item.not_before = trio.current_time() + seconds, self._count_upsets()
                 raise RetryAfter(seconds, whole_sink=self.chance(0.3))
             case "hang":
                 await trio.sleep_forever()
@@ -154,6 +154,10 @@ class Replies(Feature):
         item.is_accepted |= is_alive()
 
     # Checks
+
+    def _count_upsets(self) -> int:
+        """A write can fail just before a sink answers, so the reopening that follows counts too."""
+        return self.world.faults.total() + self.world._machine.trace.branches["journal.reopened"]
 
     def _key(self, outgoing: Outgoing) -> tuple[str, int]:
         body = self._bodies[outgoing.submission_id]
@@ -170,9 +174,9 @@ class Replies(Feature):
             self.world.reached("item delivered again")
             may_repeat = outgoing.route.sink == _STEADY or item.manners[-1] == "retry after"
             require(may_repeat, "at most once", f"{outgoing} came again, after {item.manners}")
-        (due_at, fault_count), faults = item.not_before, self.world.faults
+        (due_at, upsets), faults = item.not_before, self.world.faults
         # A full disk and a drain last a while, so they can lose a wait that began after they did.
-        may_forget = faults.total() > fault_count or faults["disk_full"] or faults["restart"]
+        may_forget = self._count_upsets() > upsets or faults["disk_full"] or faults["restart"]
         is_early = trio.current_time() < due_at - 0.002 and not may_forget
         require(not is_early, "retry after", f"{outgoing} came again before {due_at:.3f}")
         if not item.is_revived:
