@@ -10,6 +10,9 @@ import trio
 from coordinator import Agent, open_coordinator
 from coordinator.cli.bench.echo import echo, run_client
 from coordinator.cli.bench.tally import Tally
+from coordinator_storage.journal.sqlite.layout import layout_of
+from coordinator_storage.schema import SCHEMA
+from coordinator_storage.submissions.tables import COUNTERS
 
 from ..contenders import ours
 from ..trial import Figures
@@ -55,11 +58,12 @@ def _multiply(template: Path, path: Path, copies: int) -> None:
         file.execute("pragma journal_mode=off; pragma synchronous=off; pragma cache_size=-65536").fetchall()
         file.execute("attach ? as template", (str(template),))
         statements = []
-        for (table,) in file.execute("select name from sqlite_schema where type = 'table'").fetchall():
-            columns = [name for (name,) in file.execute("select name from pragma_table_info(?)", (table,))]
-            if table not in ("counters", "coordinator_owner"):
-                values = ", ".join(map(_copied, columns))
-                statements.append(f'insert into main."{table}" select {values} from template."{table}"')
+        for table in SCHEMA.tables:
+            if table is not COUNTERS:
+                values = ", ".join(f'{_copied(name)} as "{name}"' for name in table.names)
+                statements.append(
+                    layout_of(table).insert_from(f'(select {values} from template."{table.name}")')
+                )
         with file:
             for copy in range(copies):
                 file.execute(";".join(statements), {"copy": copy, "age": copies - copy})

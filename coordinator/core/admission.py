@@ -154,13 +154,11 @@ class Admission(Struct):
             actor=request.actor,
             reply_to=request.reply_to,
         )
-        # The id is new, so there is no earlier admission to compare with.
-        row = store_payload(tx, session.key, input)
-        row.hop_count = request.hop_count
         if request.delay_ms:
-            self._delay(tx, row)
+            self._delay(tx, store_payload(tx, session.key, input))
         else:
-            self._enqueue(tx, row, input)
+            row = session.admit(tx, input)
+            row.hop_count, row.origin = request.hop_count, dumps(request.origin) if request.origin else None
         if item.key is not None:
             key = KeyRow(session.key, item.key, tx.now, submission_id, uid, request.tenant, item.digest)
             self.keys[item.key] = key
@@ -168,15 +166,6 @@ class Admission(Struct):
         shared.counts["submissions"] += 1
         logger.debug("submission %r is admitted to session %r", submission_id, session.key)
         return Receipt(submission_id=submission_id, accepted_at=tx.now, uid=uid, duplicate=False)
-
-    def _enqueue(self, tx: Transaction, row: SubmissionRow, input: SubmissionInput) -> None:
-        session, origin = self.session, self.request.origin
-        row.origin = None if origin is None else dumps(origin)
-        session.payloads.offer(
-            row, input, always=not (session.submissions.running or session.submissions.queue)
-        )
-        session.enqueue(tx, row)
-        session.shared.work.add_submission(row.submission_id)
 
     def _delay(self, tx: Transaction, submission: SubmissionRow) -> None:
         session, request = self.session, self.request
@@ -188,7 +177,7 @@ class Admission(Struct):
             submission.kind,
             submission.accepted_at,
             submission.payload_size,
-            submission.hop_count,
+            request.hop_count,
         )
         tx.put(DELAYED, row)
         session.ledger.count_delayed(tx, +1)
@@ -277,8 +266,7 @@ def _release_if_delayed(session: SessionState, tx: Transaction, submission_id: s
 
 def release(session: SessionState, tx: Transaction, delayed: DelayedRow) -> SubmissionRow:
     """Move a delayed message to the back of the queue."""
-    row = delayed.as_submission()
-    session.enqueue(tx, row)
+    session.enqueue(tx, row := delayed.as_submission())
     tx.delete(DELAYED, delayed.submission_id)
     session.ledger.count_delayed(tx, -1)
     tx.after(partial(session.shared.timers.cancel, ("delayed", delayed.submission_id)))

@@ -16,6 +16,7 @@ from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.ledger import SessionLedger
 from coordinator_storage.submissions import recovery, sequence
 from coordinator_storage.submissions.ledger import SubmissionLedger
+from coordinator_storage.submissions.records import SubmissionInput
 from coordinator_storage.submissions.tables import SubmissionRow
 from coordinator_storage.turns.calls import CALLS, CallRow, CallStatus
 
@@ -136,10 +137,22 @@ class SessionState:
         self.phase = phases.after(self.phase, move)
         self.shared.work.note_phase(self.key, self.phase, self.attempt)
 
+    def admit(self, tx: Transaction, input: SubmissionInput) -> SubmissionRow:
+        is_next = self.submissions.head is None
+        row = self.submissions.admit(tx, input)
+        self.payloads.offer(row, input, always=is_next)
+        self.shared.work.add_submission(row.submission_id)
+        self._make_ready(tx, row)
+        return row
+
     def enqueue(self, tx: Transaction, row: SubmissionRow) -> None:
-        """It counts as busy from here: its sender may get the receipt before `advance` has run."""
-        row.canonical_ready_at = tx.now
+        """For a message that was admitted with a delay."""
         self.submissions.enqueue(tx, row)
+        self._make_ready(tx, row)
+
+    def _make_ready(self, tx: Transaction, row: SubmissionRow) -> None:
+        """It counts as busy from here: its sender may get the receipt before `advance` has run."""
+        self.submissions.mark_ready(tx, row.submission_id)
         if self.phase == "idle":
             self.move("look")
 

@@ -158,7 +158,7 @@ class Root:
             Engine,
             settings=self.settings,
             owner_id=owner_id,
-            new_attempt_id=lambda: f"{owner_id}{next(attempts):x}",
+            new_attempt_id=lambda: f"{owner_id}{next(attempts):08x}",
             tasks=self.tasks,
             subscribers=self.subscribers,
             interruptions=self._interruptions,

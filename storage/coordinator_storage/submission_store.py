@@ -171,7 +171,7 @@ class SubmissionStore:
                 found,
                 dumps(input_to_json(stored)) if stored else None,
             )
-            row = ledger.admit(visit.tx, input, known)
+            row = ledger.admit_once(visit.tx, input, known)
             if known.receipt is not None:
                 return DispatchAdmission(kind="retained_receipt", receipt=known.receipt)
             if row is None:

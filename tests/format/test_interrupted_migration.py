@@ -1,6 +1,8 @@
 """Whatever interrupts the migration of a file, the file is wholly in one format and has every row."""
 
 import random
+import shutil
+from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from itertools import count
 
@@ -11,6 +13,7 @@ from coordinator_sim.disk import Disk
 from coordinator_sim.vfs import Mount
 from coordinator_storage import Unavailable, open_store
 from coordinator_storage.environment import Environment
+from coordinator_storage.journal.sqlite import installing
 
 from .test_format import FIXTURE
 
@@ -101,3 +104,27 @@ async def test_the_log_says_when_a_migration_begins_and_ends(start, caplog):
     began, ended = caplog.messages
     assert "from format 1 to 2" in began
     assert "now has format 2" in ended
+
+
+async def test_the_log_follows_each_table_that_is_rewritten(start, caplog, monkeypatch):
+    monkeypatch.setattr(installing, "_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(installing, "_ROWS_BETWEEN_REPORTS", 8)
+    caplog.set_level("INFO", "coordinator")
+    with start(Disk(FIXTURE.read_bytes())) as process:
+        await migrate(process)
+    assert any(line.startswith("migrating the table history: 16 of ") for line in caplog.messages)
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 7, 1000])
+async def test_every_value_of_every_row_is_kept(tmp_path, monkeypatch, rows_at_once):
+    monkeypatch.setattr(installing, "_ROWS_AT_ONCE", rows_at_once)
+    old, new = (shutil.copy(FIXTURE, tmp_path / name) for name in ("old.db", "new.db"))
+    async with open_store(new):
+        pass
+    with closing(apsw.Connection(str(old))) as before, closing(apsw.Connection(str(new))) as after:
+        for (table,) in before.execute("select name from sqlite_schema where type = 'table'").fetchall():
+            columns = before.execute(
+                "select group_concat('\"' || name || '\"') from pragma_table_info(?)", (table,)
+            )
+            sql = f"select {columns.get} from {table}"
+            assert Counter(after.execute(sql)) == Counter(before.execute(sql)), table

@@ -49,3 +49,11 @@ async def test_it_reads_as_it_will_once_migrated_and_so_do_its_backup_and_its_co
 def test_the_commands_read_it(old):
     assert run_json("status", old)["unsettled"] > 0
     assert run_json("check", old)["ok"]
+
+
+async def test_a_reader_goes_on_when_an_owner_migrates_the_file(tmp_path):
+    path = shutil.copy(FIXTURE, tmp_path / "bot.db")
+    async with open_store(path, read_only=True, environment=Later()) as reader:
+        before = await reader.submissions.list_running_submissions()
+        async with open_store(path):
+            assert before == await reader.submissions.list_running_submissions() != []

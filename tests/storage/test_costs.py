@@ -55,7 +55,7 @@ def plan(connection, sql, values):
 
 def wasteful_steps(connection, statements):
     tables = "|".join(table.name for table in SCHEMA.tables)
-    wasteful = re.compile(f"^SCAN ({tables})\\b|TEMP B-TREE FOR .*ORDER BY|AUTOMATIC")
+    wasteful = re.compile(f"^SCAN (encoded_)?({tables})\\b|TEMP B-TREE FOR .*ORDER BY|AUTOMATIC")
     return [
         (sql, step)
         for sql, values in list(statements.items())
@@ -84,7 +84,9 @@ async def test_point_reads_and_deletes_search_the_whole_key(connection, count):
         by_key = "(" + " AND ".join(f"{name}=?" for name in table.key) + ")"
         for sql, values in list(statements.items()):
             steps = plan(connection, sql, values)
-            assert any(step.startswith(f"SEARCH {table.name} ") and by_key in step for step in steps), steps
+            assert any(
+                re.match(f"SEARCH (encoded_)?{table.name} ", step) and by_key in step for step in steps
+            ), steps
 
 
 async def test_no_operation_scans_or_sorts_history(store, connection):
@@ -119,8 +121,8 @@ async def test_a_page_of_heads_starts_with_a_search(store, connection):
     await enqueue(store.submissions, dispatch("a"))
     statements = record_statements(connection)
     await store.submissions.list_running_submissions()
-    (step,) = plan(connection, *list(statements.items())[-1])
-    assert step == "SEARCH submissions USING INDEX submissions_unsettled (session_key>?)"
+    step, *_ = plan(connection, *list(statements.items())[-1])
+    assert step == "SEARCH encoded_submissions USING INDEX submissions_unsettled (session_key>?)"
 
 
 async def test_listing_heads_does_not_read_the_backlogs(store):

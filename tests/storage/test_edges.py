@@ -30,5 +30,5 @@ async def test_a_name_that_cannot_be_opened_is_refused_with_the_cause(tmp_path, 
 async def test_a_mistyped_column_is_an_error_and_not_a_string(tmp_path):
     async with open_store(tmp_path / "bot.db") as store:
         journal = await store._source()
-        with pytest.raises(Unavailable, match="no such column"):
+        with pytest.raises(KeyError, match="setled_at"):
             await journal.select(Query(SUBMISSIONS, [("setled_at", "is not", None)]))

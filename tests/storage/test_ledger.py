@@ -23,7 +23,7 @@ class Bench:
         self.ledger = SubmissionLedger(SESSION, Sequence())
         self.now = 100
         self.disk = {}
-        self.rows = {id: self.do("admit", direct(id), Admission()) for id in queued}
+        self.rows = {id: self.do("admit_once", direct(id), Admission()) for id in queued}
         for id in queued:
             self.do("mark_ready", id)
 
@@ -82,7 +82,7 @@ def test_the_fence_names_the_submission_the_attempt_and_the_status():
 
 
 def test_an_admission_is_unready_and_has_no_origin():
-    plain = Bench().do("admit", direct("plain"), Admission())
+    plain = Bench().do("admit_once", direct("plain"), Admission())
     assert (plain.origin, plain.hop_count, plain.canonical_ready_at) == (None, 0, None)
 
 
@@ -109,7 +109,7 @@ def test_a_requeued_row_keeps_its_count_and_its_deadline_and_nothing_else_of_the
 
 def test_only_a_direct_submission_can_reserve_its_settlement():
     bench = Bench()
-    bench.do("admit", attrs.evolve(direct("a"), kind="dispatch"), Admission())
+    bench.do("admit_once", attrs.evolve(direct("a"), kind="dispatch"), Admission())
     bench.do("mark_ready", "a")
     assert bench.do("reserve", bench.claim("a"), Reservation("record", completed("a"))) is False
     assert bench.written == []

@@ -28,9 +28,16 @@ async def pages(journal: Journal, query: Query[Any], size: int | None = None) ->
     )
     # Given two lower bounds, a database may seek to the looser one, and scan from there for every page.
     filters = [one for one in query.where if (one[0],) != query.order or one[1] not in ("<", ">")]
+    # A damaged index can lead back to an earlier page. Only the database knows its order, so look for a
+    # repeat: the position of every 2**n-th page is kept, and a loop of any length comes back to one.
+    number, kept = 0, None
     while page:
+        position, number = query.position_of(page[-1]), number + 1
+        if position == kept:
+            raise Unavailable(f"the table {query.table.name} is damaged: its rows are out of order")
+        if number.bit_count() == 1:
+            kept = position
         yield page
-        position = query.position_of(page[-1])
         if len(page) < size or position == last[0]:
             return
         await trio.lowlevel.checkpoint()
@@ -40,8 +47,6 @@ async def pages(journal: Journal, query: Query[Any], size: int | None = None) ->
             (query.order, "<" if query.descending else "<=", before),
         ]
         page = await journal.select(attrs.evolve(query, where=[*filters, *rest], limit=size))
-        if page and (query.position_of(page[-1]) > position) == query.descending:
-            raise Unavailable(f"the table {query.table.name} is damaged: its rows are out of order")
 
 
 async def rows(journal: Journal, query: Query[Any], size: int | None = None) -> AsyncIterator[Any]:

@@ -9,6 +9,8 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 import attrs
 import msgspec
 
+from .encodings import Encoding
+
 
 class Row(msgspec.Struct, gc=False):
     """The base of every table's rows. Each turn makes and packs several, which a `Struct` does in C."""
@@ -50,6 +52,10 @@ class Index:
     columns: tuple[str, ...]
     where: tuple[str, Literal["is", "is not"], None] | None = None
 
+    @property
+    def predicate(self) -> str:
+        return f'"{self.where[0]}" {self.where[1]} null' if self.where else "true"
+
 
 class Table(Generic[R]):
     """A table whose columns are the fields of `row_type`: integers or text.
@@ -57,6 +63,7 @@ class Table(Generic[R]):
     The first `key` fields are the primary key. The `fixed` fields after those never change once
     written, which spares their indexes. `large` says that rows may be far bigger than a page.
     `stored_as` gives the column of a field that has another name. Queries name columns.
+    `encodings` make a `large` table's columns shorter in a SQLite file.
     """
 
     def __init__(
@@ -69,6 +76,7 @@ class Table(Generic[R]):
         large: bool = False,
         indexes: Sequence[Index] = (),
         stored_as: Mapping[str, str] = MappingProxyType({}),
+        encodings: Mapping[str, Encoding] = MappingProxyType({}),
     ) -> None:
         self.name = name
         self.row_type: Callable[..., R] = row_type
@@ -81,6 +89,7 @@ class Table(Generic[R]):
         self.has_fixed = fixed > 0
         self.large = large
         self.indexes = tuple(indexes)
+        self.encodings = encodings
         self.pack: Callable[[R], Values] = msgspec.structs.astuple  # type: ignore[assignment]
         self.position = {name: position for position, name in enumerate(self.names)}
 
@@ -142,6 +151,14 @@ class Lookup(Generic[R]):
 
 
 Read: TypeAlias = Query[Any] | Lookup[Any]
+
+
+def as_query(read: Read) -> Query[Any]:
+    return Query(read.table, read.table.having_key(read.key)) if isinstance(read, Lookup) else read
+
+
+def quote(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
 
 
 @attrs.frozen

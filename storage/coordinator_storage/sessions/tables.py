@@ -3,8 +3,9 @@
 from typing import Literal, TypeAlias
 
 from ..journal import Index, Row, Table
+from ..journal.encodings import HEX, choice
 from ..submissions.records import Kind
-from ..submissions.tables import SubmissionRow
+from ..submissions.tables import SESSION_KEY, SubmissionRow
 
 EntryKind: TypeAlias = Literal["input", "note", "summary", "settlement"]
 
@@ -114,9 +115,24 @@ SESSIONS = Table(
     ],
 )
 STATES = Table("states", StateRow, large=True)
-HISTORY = Table("history", HistoryRow, key=2, large=True)
+HISTORY = Table(
+    "history",
+    HistoryRow,
+    key=2,
+    large=True,
+    encodings={
+        "session_key": SESSION_KEY,
+        "kind": choice("input", "settlement", "note", "summary"),
+        "submission_id": HEX,
+    },
+)
 KEYS = Table(
-    "keys", KeyRow, key=2, large=True, indexes=[Index("keys_by_age", ("accepted_at", "session_key", "key"))]
+    "keys",
+    KeyRow,
+    key=2,
+    large=True,
+    indexes=[Index("keys_by_age", ("accepted_at", "session_key", "key"))],
+    encodings={"session_key": SESSION_KEY, "submission_id": HEX, "uid": HEX, "digest": HEX},
 )
 ABORT_KEYS = Table(
     "abort_keys",

@@ -203,27 +203,27 @@ def input_to_json(input: SubmissionInput) -> dict[str, Json]:
         "message": message_to_json(input.message),
         "accepted_at": input.accepted_at,
     }
-    return _with_options(value, input)
-
-
-def payload_of(input: SubmissionInput) -> str:
-    """What is stored of an input: nothing that its row says too. Format 1 stored `input_to_json`."""
-    message = input.message
-    is_text = message.kind == "user" and message.type is message.data is None and not message.attachments
-    return dumps(
-        _with_options({"message": {"body": message.body} if is_text else message_to_json(message)}, input)
-    )
-
-
-def _with_options(value: dict[str, Json], input: SubmissionInput) -> dict[str, Json]:
-    if input.initial_data is not ABSENT:
-        value["initial_data"] = input.initial_data
-    if input.uid is not ABSENT:
-        value["uid"] = input.uid
     if input.instance_uid is not None:
         value["instance_uid"] = input.instance_uid
     if not input.join_while_busy:
         value["join_while_busy"] = False
+    return value | _options(input)
+
+
+def payload_of(input: SubmissionInput) -> str:
+    """The JSON of what no column says: for most inputs, one string. Format 1 stored `input_to_json`."""
+    message, options = input.message, _options(input)
+    if message.kind == "user" and message.type is message.data is None and not message.attachments:
+        return dumps({"message": {"body": message.body}, **options} if options else message.body)
+    return dumps({"message": message_to_json(message), **options})
+
+
+def _options(input: SubmissionInput) -> dict[str, Json]:
+    value: dict[str, Json] = {}
+    if input.initial_data is not ABSENT:
+        value["initial_data"] = input.initial_data
+    if input.uid is not ABSENT:
+        value["uid"] = input.uid
     if input.tenant_id is not None:
         value["tenant_id"] = input.tenant_id
     if input.actor is not None:
@@ -321,13 +321,18 @@ def is_submission_payload(input: object, ctx: PayloadContext) -> bool:
     )
 
 
-def parse_input(payload: str | None, ctx: PayloadContext) -> SubmissionInput | None:
-    """Read a stored payload back, or return `None` if it is missing or unreadable."""
+def parse_input(
+    payload: str, ctx: PayloadContext, instance_uid: str | None, joins: bool
+) -> SubmissionInput | None:
+    """Read a stored payload back, or return `None` if it is unreadable."""
     try:
-        value = loads(payload or "")
+        value = loads(payload)
     except (ValueError, RecursionError):
         return None
+    if isinstance(value, str):
+        value = {"message": {"body": value}}
     if isinstance(value, dict) and "kind" not in value:
+        value.update(instance_uid=instance_uid, join_while_busy=joins)
         with suppress(InvalidInput):
             value["agent"], value["id"], value["session"] = split_session_key(ctx.store_session_id)
         value.update(kind=ctx.kind, submission_id=ctx.submission_id, accepted_at=ctx.accepted_at)

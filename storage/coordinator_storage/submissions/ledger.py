@@ -15,7 +15,6 @@ from ..codec import to_text
 from ..journal import Transaction
 from ..values import dumps
 from .admission import DispatchAdmission, InsertRow, admit_submission_with_backend
-from .inputs import payload_of
 from .records import (
     DURABILITY_DEFAULT_MAX_ATTEMPTS,
     DURABILITY_DEFAULT_TIMEOUT_MS,
@@ -25,7 +24,7 @@ from .records import (
     SubmissionInput,
 )
 from .sequence import Sequence
-from .tables import PAYLOADS, SUBMISSIONS, PauseReason, PayloadRow, Reservation, SubmissionRow, obligation_of
+from .tables import PAYLOADS, SUBMISSIONS, PauseReason, Reservation, SubmissionRow, obligation_of, payload_row
 from .transitions import BrokenInvariant, advance
 
 
@@ -85,9 +84,10 @@ class Admission:
 
 def store_payload(tx: Transaction, session_key: str, input: SubmissionInput) -> SubmissionRow:
     """Store a new submission's payload, and return its row, which has no place in the queue yet."""
-    payload = payload_of(input)
-    tx.put(PAYLOADS, PayloadRow(input.submission_id, payload))
-    return SubmissionRow(input.submission_id, session_key, 0, input.kind, input.accepted_at, len(payload))
+    tx.put(PAYLOADS, stored := payload_row(input))
+    return SubmissionRow(
+        input.submission_id, session_key, 0, input.kind, input.accepted_at, len(stored.payload)
+    )
 
 
 class SubmissionLedger:
@@ -137,7 +137,12 @@ class SubmissionLedger:
 
     # Admission
 
-    def admit(self, tx: Transaction, input: SubmissionInput, known: Admission) -> SubmissionRow | None:
+    def admit(self, tx: Transaction, input: SubmissionInput) -> SubmissionRow:
+        """Queue an input whose id is new."""
+        self.enqueue(tx, row := store_payload(tx, self.session_key, input))
+        return row
+
+    def admit_once(self, tx: Transaction, input: SubmissionInput, known: Admission) -> SubmissionRow | None:
         """Queue `input`, or find it admitted already. `known` is what the store holds under its id.
 
         Returns `None` for a conflict, and for a dispatch whose receipt was retained.
@@ -145,11 +150,7 @@ class SubmissionLedger:
         admission = admit_submission_with_backend(input, known)
         if not isinstance(admission, DispatchAdmission):
             raise BrokenInvariant("admission in memory cannot need a wait")
-        if known.inserted is None:
-            return admission.submission
-        row = store_payload(tx, self.session_key, input)
-        self.enqueue(tx, row)
-        return row
+        return admission.submission if known.inserted is None else self.admit(tx, input)
 
     def enqueue(self, tx: Transaction, row: SubmissionRow) -> None:
         """Give a row whose payload is stored its place at the back of the queue."""

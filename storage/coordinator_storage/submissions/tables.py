@@ -7,8 +7,9 @@ from msgspec.structs import asdict
 
 from ..codec import from_text
 from ..journal import Index, Query, Row, Table
+from ..journal.encodings import HEX, affixes, choice, since
 from ..values import loads, loads_optional
-from .inputs import PayloadContext, parse_input
+from .inputs import PayloadContext, parse_input, payload_of
 from .records import (
     DURABILITY_DEFAULT_MAX_ATTEMPTS,
     AttemptMarker,
@@ -73,6 +74,9 @@ class SubmissionRow(Row, eq=False):
 class PayloadRow(Row):
     submission_id: str
     payload: str
+    instance_uid: str | None = None
+    never_joins: int | None = None
+    """These two are in most inputs, and are shorter here than in the JSON."""
 
 
 class MarkerRow(Row):
@@ -97,6 +101,8 @@ class CounterRow(Row):
     value: int
 
 
+SESSION_KEY = affixes("agent:", "default")
+
 SUBMISSIONS = Table(
     "submissions",
     SubmissionRow,
@@ -108,15 +114,30 @@ SUBMISSIONS = Table(
         Index("submissions_unsettled", ("session_key", "sequence"), where=("settled_at", "is", None)),
         Index("submissions_by_age", ("settled_at", "sequence"), where=("settled_at", "is not", None)),
     ],
+    encodings={
+        **dict.fromkeys(("submission_id", "attempt_id", "owner_id", "joined_into"), HEX),
+        **dict.fromkeys(
+            ("canonical_ready_at", "lease_expires_at", "started_at", "input_applied_at", "timeout_at"),
+            since("accepted_at"),
+        ),
+        "session_key": SESSION_KEY,
+        "kind": choice("dispatch", "direct"),
+        "status": choice("settled", "running", "queued", "joining", "joined", "terminalizing"),
+        "outcome": choice("completed", "failed", "aborted"),
+    },
 )
-PAYLOADS = Table("payloads", PayloadRow, large=True)
+PAYLOADS = Table("payloads", PayloadRow, large=True, encodings={"submission_id": HEX, "instance_uid": HEX})
 MARKERS = Table("markers", MarkerRow, key=2)
 RECEIPTS = Table("receipts", ReceiptRow, indexes=[Index("receipts_by_age", ("accepted_at", "submission_id"))])
 COUNTERS = Table("counters", CounterRow)
 
 TABLES = (SUBMISSIONS, PAYLOADS, MARKERS, RECEIPTS, COUNTERS)
 
-TO_FORMAT_2 = ["alter table submissions add column cleanup_at integer"]
+TO_FORMAT_2 = [
+    "alter table submissions add column cleanup_at integer",
+    "alter table payloads add column instance_uid text",
+    "alter table payloads add column never_joins integer",
+]
 
 
 def unsettled(session_key: str | None = None) -> Query[SubmissionRow]:
@@ -130,6 +151,11 @@ def unsettled(session_key: str | None = None) -> Query[SubmissionRow]:
     return query
 
 
+def payload_row(input: SubmissionInput) -> PayloadRow:
+    never_joins = None if input.join_while_busy else 1
+    return PayloadRow(input.submission_id, payload_of(input), input.instance_uid, never_joins)
+
+
 def read_input(row: SubmissionRow, payloads: list[PayloadRow]) -> SubmissionInput | None:
     """Parse the answer to a look-up of `row`'s payload."""
     context = PayloadContext(
@@ -138,7 +164,10 @@ def read_input(row: SubmissionRow, payloads: list[PayloadRow]) -> SubmissionInpu
         store_session_id=row.session_key,
         accepted_at=row.accepted_at,
     )
-    return parse_input(payloads[0].payload if payloads else None, context)
+    if not payloads:
+        return None
+    (stored,) = payloads
+    return parse_input(stored.payload, context, stored.instance_uid, not stored.never_joins)
 
 
 def failure_of(row: SubmissionRow) -> Failure | None:

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 import attrs
 
 from ..journal import Condition, Index, Journal, Query, Row, Table
+from ..journal.encodings import HEX
 from ..values import Json, loads_optional
 
 CallKind: TypeAlias = Literal[
@@ -128,6 +129,7 @@ CALLS = Table(
     fixed=2,
     large=True,
     indexes=[Index("calls_waiting", ("session_key", "call_id"), where=("waiting_since", "is not", None))],
+    encodings={"submission_id": HEX, "digest": HEX, "once_key": HEX},
 )
 
 ANSWER_KEYS = Table(

@@ -1,8 +1,9 @@
 """A coordinator in which every chat is silent for a reason of its own."""
 
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
+import apsw
 import trio
 from click.testing import CliRunner
 
@@ -10,6 +11,8 @@ from coordinator import Agent, RetryAfter, Route, Sink, Subtask, Undeliverable, 
 from coordinator.cli import main
 from coordinator_storage import Address, Envelope, HeldMessageRecord, open_store
 from coordinator_storage.environment import Environment
+from coordinator_storage.journal.sqlite.layout import layout_of
+from coordinator_storage.schema import SCHEMA
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b31m\r\x7f\u202e[bold red]x[/nope]\nFORGED"
 
@@ -133,3 +136,15 @@ async def open_scene(database):
 
             await until(is_at_rest)
         yield hub, ids
+
+
+def damage(path, sql):
+    """Run SQL as if every table held plain values: on copies that hide the views, and then replace them."""
+    encoded = [table for table in SCHEMA.tables if table.encodings]
+    with closing(apsw.Connection(str(path))) as file, file:
+        for table in encoded:
+            file.execute(f"create temp table {table.name} as select * from main.{table.name}")
+        file.execute(sql)
+        for table in encoded:
+            layout = layout_of(table)
+            file.execute(f"delete from {layout.name}; {layout.insert_from(f'temp.{table.name}')}")

@@ -11,7 +11,7 @@ from coordinator import Limits, Route, open_coordinator
 from coordinator_storage import open_store
 from coordinator_storage.inspection import checking
 
-from .scene import AGENTS, SINKS, key, run, run_json, until
+from .scene import AGENTS, SINKS, damage, key, run, run_json, until
 
 
 def of(id):
@@ -89,11 +89,6 @@ DAMAGE = [
 ]
 
 
-def damage(path, sql):
-    with closing(apsw.Connection(str(path))) as connection:
-        connection.execute(sql)
-
-
 def findings(path, *options):
     result = run("check", path, "--json", *options)
     assert result.exit_code == 1
@@ -121,7 +116,7 @@ def overwrite_root_page(path, name):
         file.write(b"\xff" * size)
 
 
-@pytest.mark.parametrize("name", ["submissions", "submissions_unsettled", "keys_by_age"])
+@pytest.mark.parametrize("name", ["encoded_submissions", "submissions_unsettled", "keys_by_age"])
 def test_a_damaged_page_is_a_finding(scene, name):
     overwrite_root_page(scene, name)
     assert findings(scene)[0]["invariant"] == "storage"
@@ -139,7 +134,7 @@ def test_findings_are_bounded(scene):
     damage(
         scene,
         "with recursive n(i) as (select 1 union all select i + 1 from n where i < 5000) "
-        "insert into payloads select i, '{}' from n",
+        "insert into payloads select i || '', '{}', null, null from n",
     )
     assert len(findings(scene)) == 100
     assert "over 100" in run("check", scene).stdout

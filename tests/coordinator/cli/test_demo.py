@@ -2,7 +2,6 @@
 
 import re
 
-import apsw
 import attrs
 import pytest
 import trio
@@ -10,7 +9,7 @@ import trio
 from coordinator.cli.demo import command
 from coordinator.cli.demo.tally import Tally, count_up
 
-from .scene import key, run, run_json
+from .scene import damage, key, run, run_json
 
 
 def test_the_demo_kills_a_daemon_and_loses_nothing(tmp_path):
@@ -45,7 +44,7 @@ def test_the_demo_overwrites_no_file(scene):
 async def test_the_tally_sees_each_fault(scene, ids, sql, fault):
     acknowledged = {key("plain"): ids["plain"]}
     assert (await count_up(scene, acknowledged)).is_clean
-    apsw.Connection(str(scene)).execute(sql)
+    damage(scene, sql)
     tally = await count_up(scene, acknowledged)
     assert getattr(tally, fault)
     assert not attrs.evolve(Tally(), **{fault: getattr(tally, fault)}).is_clean

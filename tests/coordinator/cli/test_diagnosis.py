@@ -1,13 +1,12 @@
 """Each cause of a silent chat is named."""
 
-import apsw
 import pytest
 import trio
 
 from coordinator import Agent, open_coordinator
 from coordinator_storage import Message, create_direct_agent_submission_input, open_store
 
-from .scene import AGENTS, Later, chat, codes, key, open_scene, run, run_json, until
+from .scene import AGENTS, Later, chat, codes, damage, key, open_scene, run, run_json, until
 
 
 async def describe(database, id, *, later=0):
@@ -80,7 +79,7 @@ async def test_a_killed_owner_shows_once_its_lease_has_lapsed(scene):
     assert codes(session) == ["interrupted", "no_owner", "backlog"]
     assert "left its marker" in session["reasons"][0]["text"]
 
-    apsw.Connection(str(scene)).execute("update submissions set attempt_count = 3; delete from markers")
+    damage(scene, "update submissions set attempt_count = 3; delete from markers")
     session, _ = await describe(scene, key("hang"), later=700)
     assert "suspect" in codes(session)
     assert "left no marker" in session["reasons"][0]["text"]

@@ -15,8 +15,7 @@ from ...errors import IncompatibleDatabase, Locked, NotFound, Unavailable
 from ...loops import runs_on_trio
 from ..backend import logged_migration
 from ..changes import Batch
-from ..sql import as_query
-from ..tables import Read, Schema, Values
+from ..tables import Read, Schema, Values, as_query
 from ..transfer import read_pages, write_new_file
 from . import layout
 from .address import parse_address

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-from ..sql import render_conditions
 from ..tables import Index, Table
 from .encoding import abbreviate_sql, head_bytes
 
@@ -44,7 +43,7 @@ def compared(table: Table[Any], *columns: str) -> str:
 
 def predicate(table: Table[Any], index: Index) -> str:
     own_test = f'num_nulls("{table.name}"."{table.key[0]}") <> {-1 - zlib.crc32(index.name.encode())}'
-    return f"{own_test} and {render_conditions([index.where])[0]}" if index.where else own_test
+    return f"{own_test} and {index.predicate}" if index.where else own_test
 
 
 def definition(table: Table[Any], index: Index) -> str:

@@ -6,8 +6,7 @@ from itertools import count, takewhile
 from typing import Any, TypeAlias
 
 from ..changes import Batch
-from ..sql import quote
-from ..tables import Condition, Index, Query, Table, Values
+from ..tables import Condition, Index, Query, Table, Values, quote
 from .connection import Statement
 from .encoding import abbreviate, encode, encode_array, gather_array, head_bytes
 from .indexes import Shape, abbreviated, choose, compared, definition, is_integer, predicate, primary_key

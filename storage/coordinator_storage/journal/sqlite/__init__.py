@@ -18,10 +18,11 @@ from ..changes import Batch
 from ..tables import Read, Schema, Values
 from .base import SqliteBase, open_connection
 from .files import Files, is_log_overdue
+from .layout import Statement
 from .locks import DATABASE_IN_USE, INDEX_IN_USE, OWNED, Bytes, locked
 from .ownership import Ownership
 from .stamps import read_stamp
-from .statements import OlderFormat, Statement, batch_statements, execute, fetch, write
+from .statements import OlderFormat, batch_statements, execute, fetch, write
 
 logger = logging.getLogger("coordinator")
 

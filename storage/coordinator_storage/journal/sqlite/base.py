@@ -14,10 +14,8 @@ from ...errors import IncompatibleDatabase, Unavailable
 from ..backups import check_backup_target, sync_file, sync_folder
 from ..changes import Batch
 from ..tables import Read, Schema, Values
-from .stamps import create_stamp
-from .statements import batch_statements, create_statements, fetch, write
-
-APPLICATION_ID = 0x53434F52  # "SCOR"
+from .installing import APPLICATION_ID, install
+from .statements import batch_statements, fetch, write
 
 _STATEMENT_CACHE = 512
 _HINTS = {
@@ -92,12 +90,7 @@ class SqliteBase:
         return version
 
     def _install(self, connection: apsw.Connection, version: int) -> None:
-        if version:
-            steps = self._schema.upgrade_from(version, create_statements)
-        else:
-            steps = [sql for table in self._schema.tables for sql in create_statements(table)]
-        steps += [f"pragma application_id={APPLICATION_ID}", f"pragma user_version={self._schema.version}"]
-        write(connection, [*create_stamp(self._environment.new_id()), *((sql, ()) for sql in steps)])
+        install(connection, self._schema, version, self._environment.new_id())
 
     def _copy(self, connection: apsw.Connection, path: Path) -> None:
         check_backup_target(path)

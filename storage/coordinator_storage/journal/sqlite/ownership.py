@@ -20,9 +20,9 @@ from ...environment import Environment, FileState
 from ...errors import InvalidInput, Locked
 from ..backend import Lost
 from .files import Damage, Files
+from .layout import Statement
 from .locks import OWNED, locked
 from .stamps import Stamp, fence, read_stamp
-from .statements import Statement
 
 logger = logging.getLogger("coordinator")
 

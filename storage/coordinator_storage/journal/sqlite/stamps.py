@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import apsw
 
-from .statements import Statement
+from .layout import Statement
 
 # One text of a fixed length is rewritten in place, and can be found in its page without SQLite's help.
 _PATTERN = re.compile(rb"commit (\d{19}), epoch (\d{19}), owner (\w{32})")
