@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 import attrs
 
+from coordinator_storage.completions.results import read_uri
 from coordinator_storage.completions.tables import DISPATCHES
 from coordinator_storage.errors import Deadlock, InvalidInput, Unavailable
-from coordinator_storage.journal import Condition, Query
 from coordinator_storage.loops import checkpoint
-from coordinator_storage.sessions.tables import SESSIONS, SessionRow
-from coordinator_storage.submissions.inputs import escape
+from coordinator_storage.sessions.listing import list_sessions
+from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.reading import read_submission
 from coordinator_storage.submissions.records import Settlement, Submission
 from coordinator_storage.turns import calls
@@ -28,12 +28,10 @@ from .actors.tasks import Callback
 from .core.attempt import Attempt
 from .core.removal import abort_submission
 from .features.messaging.directory import Directory, Messaging
-from .features.outbox.dead import DeadItems
-from .features.outbox.outbox import Outbox
+from .features.outbox.outbox import DeadItems, Outbox
 from .features.questions import Questions, encode_answer
 from .features.subagents.dispatching import Subagents
 from .features.subagents.providers import KnownProviders, Providers
-from .features.subagents.results import read_uri
 from .limiter import ByteLimiter
 from .records import SessionInfo, Statistics
 from .session import Session
@@ -82,21 +80,11 @@ class Coordinator:
         limit: int = 100,
     ) -> list[SessionInfo]:
         """A page of sessions, by key. For the next page, pass the last one's `key` as `after`."""
-        where: list[Condition] = [("deleted_at", "is", None)]
-        if after is not None:
-            where.append(("session_key", ">", check_text(after, "after")))
-        if agent is not None:
-            prefix = f"agent:{escape(check_name(agent, 'agent', self.limits))}"
-            where += [("session_key", ">", f"{prefix}:"), ("session_key", "<", f"{prefix};")]
-        if tenant is not ABSENT:
-            where.append(
-                ("tenant", "is", None) if tenant is None else ("tenant", "=", check_text(tenant, "tenant"))
-            )
+        after = None if after is None else check_text(after, "after")
+        agent = None if agent is None else check_name(agent, "agent", self.limits)
+        tenant = tenant if tenant is ABSENT or tenant is None else check_text(tenant, "tenant")
         check_integer(limit, "limit", most=_MOST_SESSIONS_IN_A_PAGE)
-        index = None if tenant is ABSENT else "sessions_by_tenant"
-        rows = await (await self._root.journal()).select(
-            Query(SESSIONS, where, SESSIONS.key, limit=limit, index=index)
-        )
+        rows = await list_sessions(await self._root.journal(), limit, after, agent, tenant)
         return [SessionInfo.of(row) for row in rows]
 
     def watch(self, *, agent: str | None = None) -> AbstractAsyncContextManager[Watch]:

@@ -30,7 +30,7 @@ from .core.removal import abort_session
 from .core.session import SessionState
 from .features.messaging.adapters import INBOUND, Inbound
 from .features.messaging.directory import Messaging
-from .features.messaging.names import set_inbound, set_name
+from .features.messaging.membership import set_inbound, set_name
 from .features.questions import Questions, encode_answer
 from .features.subagents.plans import Dispatch
 from .features.subagents.results import list_children

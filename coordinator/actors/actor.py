@@ -69,12 +69,12 @@ async def read(journal: Journal, reading: Reading[T], tx: Transaction | None = N
 
 class SessionActor:
     __slots__ = (
-        *("_actors", "_key", "_state", "_mailbox", "_answer", "_suspended"),
+        *("_actors", "_shared", "_journal", "_key", "_state", "_mailbox", "_answer", "_suspended"),
         *("_is_active", "_activations", "_must_advance", "_faults"),
     )
 
-    def __init__(self, actors: "Actors", key: str) -> None:
-        self._actors = actors
+    def __init__(self, actors: "Actors", shared: Shared, journal: Journal, key: str) -> None:
+        self._actors, self._shared, self._journal = actors, shared, journal
         self._key = key
         self._state: SessionState | Attempt | None = None
         """Until it has loaded: the attempt that a fault made it abandon, if any."""
@@ -98,13 +98,13 @@ class SessionActor:
         if not self._is_active:
             self._is_active = True
             self._activations += 1
-            self._actors._enqueue(self)
+            self._actors.enqueue(self)
 
     # Running commands
 
     def run_next(self) -> bool:
         """Run one command, and say whether there is another that can run."""
-        journal, state = self._actors._journal, self._state
+        journal, state = self._journal, self._state
         try:
             command: Any
             args: tuple[object, ...]
@@ -142,13 +142,13 @@ class SessionActor:
             if tx.changes or tx.callbacks:
                 raise BrokenInvariant(f"{command} reads after it has made changes")
             self._suspended = command, tx
-            self._actors._read(self, need)
+            self._actors.read(self, need)
             return False
         return self._complete(tx, result)
 
     def resume(self, found: object, error: Exception | None = None) -> bool:
         """Give the suspended command what it has read, and say whether there is another that can run."""
-        journal = self._actors._journal
+        journal = self._journal
         if self._suspended is None or journal.failure is not None:
             return False
         (command, tx), self._suspended = self._suspended, None
@@ -160,7 +160,7 @@ class SessionActor:
             return False
 
     def _complete(self, tx: Transaction, result: Any) -> bool:
-        journal, answer, state = self._actors._journal, self._answer, self._state
+        journal, answer, state = self._journal, self._answer, self._state
         if type(state) is not SessionState:
             raise BrokenInvariant(f"session {self._key!r} ran a command before it had loaded")
         if answer is _ADVANCING and not (result or self._must_advance):
@@ -181,7 +181,7 @@ class SessionActor:
 
     def _refuse(self, tx: Transaction, refusal: CoordinatorError) -> bool:
         """A refusal too may reveal what is not yet durable."""
-        journal, answer = self._actors._journal, self._answer
+        journal, answer = self._journal, self._answer
         if tx.changes or answer is _ADVANCING or type(self._state) is not SessionState:
             raise refusal
         self._answer = None
@@ -192,7 +192,7 @@ class SessionActor:
     # Loading and retiring
 
     def _load(self, abandoned: Attempt | None, tx: Transaction) -> Reading[None]:
-        state = SessionState(self._actors._shared, *(yield from query(read_session, self._key)), abandoned)
+        state = SessionState(self._shared, *(yield from query(read_session, self._key)), abandoned)
         self._state = state
         for submission_id in list(state.submissions.queue):  # A program that drove the store may not have.
             state.submissions.mark_ready(tx, submission_id)
@@ -202,26 +202,26 @@ class SessionActor:
         if self._mailbox:
             return True
         if state.phase == "idle" or state.phase == "asleep":
-            most_bytes = self._actors._shared.environment.tuning.window_bytes // 8
-            self._actors._note_idle(
+            most_bytes = self._shared.environment.tuning.window_bytes // 8
+            self._actors.note_idle(
                 self, is_worth_keeping=state.ledger.exists and state.ledger.size <= most_bytes
             )
         self._is_active, self._mailbox = False, None
         return False
 
     def retire(self) -> None:
-        self._actors._journal.when_durable(partial(self._leave, self._activations))
+        self._journal.when_durable(partial(self._leave, self._activations))
 
     def _leave(self, activations: int) -> None:
         if activations == self._activations:
-            self._actors._remove(self._key)
+            self._actors.remove(self._key)
 
     # Faults
 
     def _handle_fault(self, error: BaseException) -> None:
         """Memory may be half changed, so drop it, and start again from the journal."""
-        shared, state = self._actors._shared, self._state
-        if self._actors._journal.failure is None:
+        shared, state = self._shared, self._state
+        if self._journal.failure is None:
             logger.error(
                 "the actor of session %r failed, and restarts from the journal", self._key, exc_info=error
             )
@@ -238,15 +238,9 @@ class SessionActor:
                 f"session {self._key!r} is restarting after a fault; retry with the same key"
             )
             self.refuse(trouble, only_in_hand=self._faults == 1)
-            self._actors._nursery.start_soon(self._restart)
+            self._actors.enqueue_later(self, backoff(shared.environment, self._faults, 0.01, 30.0))
         if not isinstance(error, Exception):
             raise error
-
-    @enable_ki_protection
-    async def _restart(self) -> None:
-        journal = self._actors._journal
-        await trio.sleep(backoff(journal.environment, self._faults, 0.01, 30.0))
-        journal.when_durable(partial(self._actors._enqueue, self))
 
     def refuse(self, error: CoordinatorError, *, only_in_hand: bool = False) -> None:
         """Fail the commands that somebody waits for."""
@@ -281,7 +275,7 @@ class Actors:
     @enable_ki_protection
     def deliver(self, key: str, message: Message | None = None) -> None:
         if (actor := self._by_key.get(key)) is None:
-            actor = self._by_key[key] = SessionActor(self, key)
+            actor = self._by_key[key] = SessionActor(self, self._shared, self._journal, key)
         actor.deliver(message)
 
     def _run_round(self, actors: list[SessionActor]) -> None:
@@ -290,7 +284,7 @@ class Actors:
             commands += len(actors)
             actors = [actor for actor in actors if journal.failure is None and actor.run_next()]
         for actor in actors:
-            self._enqueue(actor)
+            self.enqueue(actor)
 
     def refuse_all(self, error: CoordinatorError) -> None:
         for actor in self._by_key.values():
@@ -298,13 +292,18 @@ class Actors:
 
     # For the actors
 
-    def _enqueue(self, actor: SessionActor) -> None:
+    def enqueue(self, actor: SessionActor) -> None:
         self._idle.pop(actor, None)
         self._queue.append(actor)
         if not self._got_work.done:
             self._got_work.set()
 
-    def _note_idle(self, actor: SessionActor, *, is_worth_keeping: bool) -> None:
+    def enqueue_later(self, actor: SessionActor, seconds: float) -> None:
+        """After that time, and once all that it wrote is durable."""
+        durably = partial(self._journal.when_durable, partial(self.enqueue, actor))
+        self._shared.timers.set(actor, seconds, durably)
+
+    def note_idle(self, actor: SessionActor, *, is_worth_keeping: bool) -> None:
         environment = self._shared.environment
         if is_worth_keeping and len(self._idle) < environment.tuning.idle_actors:
             self._idle[actor] = None
@@ -315,10 +314,10 @@ class Actors:
             actor, _ = self._idle.popitem(last=False)
         actor.retire()
 
-    def _remove(self, key: str) -> None:
+    def remove(self, key: str) -> None:
         del self._by_key[key]
 
-    def _read(self, actor: SessionActor, need: Sequence[Read] | Job) -> None:
+    def read(self, actor: SessionActor, need: Sequence[Read] | Job) -> None:
         if isinstance(need, Job):
             self._nursery.start_soon(self._serve_job, actor, need)
         else:
@@ -364,7 +363,7 @@ class Actors:
                 answers = await self._journal.look_each([reads for _, reads in waiting])
             except Exception:  # Let it fail only the command that asked for it.
                 for actor, reads in waiting:
-                    self._read(actor, Job(Journal.look, tuple(reads)))
+                    self.read(actor, Job(Journal.look, tuple(reads)))
             else:
                 pairs = zip(waiting, answers, strict=True)
                 self._run_round([actor for (actor, _), found in pairs if actor.resume(found)])

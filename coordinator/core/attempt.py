@@ -86,7 +86,8 @@ class Attempt:
         self.session = session
         self.id = row.attempt_id or ""
         self.number = row.attempt_count
-        self.replay = Replay(row.submission_id, row.session_key, records, timers.now)
+        reuses = settings.agents[input.agent].on_change == "reuse"
+        self.replay = Replay(row.submission_id, row.session_key, records, timers.now, reuses=reuses)
         self.ending: CancelReason | None = None
         self.cancel_reason: CancelReason | None = None
         """What the handler has been told."""

@@ -1,21 +1,14 @@
-"""Taking work or data out of a session: aborting it, deleting it, and expiring its oldest rows.
+"""Taking work or data out of a session: aborting it, and deleting it.
 
 An abort settles nothing itself. It stamps rows, which `advance` then settles in their order, and it
 cancels the attempt once that stamp is durable.
 """
 
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from coordinator_storage.errors import Busy
-from coordinator_storage.journal import Journal, Lookup, Query, Transaction
-from coordinator_storage.sessions.deletion import (
-    Aged,
-    drop_leaving_receipts,
-    drop_submissions,
-    list_for_deletion,
-    list_oldest,
-)
+from coordinator_storage.journal import Lookup, Query, Transaction
+from coordinator_storage.sessions.deletion import drop_leaving_receipts, list_for_deletion
 from coordinator_storage.sessions.tables import (
     ABORT_KEYS,
     DELAYED,
@@ -105,34 +98,3 @@ def delete_session(session: SessionState, tx: Transaction, by_retention: bool = 
     # The features go first, while the session is still as they knew it.
     additions = [*(hooks.on_delete(session, by_retention) for hooks in shared.hooks), Addition(drop, reads)]
     (yield from prepare(additions))(tx)
-
-
-def expire(
-    session: SessionState, tx: Transaction, cutoff: int, is_needed: Callable[[Journal, str], Awaitable[bool]]
-) -> Reading[int]:
-    """Delete a page of the oldest submissions that settled before `cutoff`, and return how many went.
-
-    `is_needed` is asked about each origin, and can keep the row.
-    """
-    page_rows = session.shared.environment.tuning.page_rows + 1
-    rows = yield from query(list_oldest, session.key, page_rows + 1)
-    old: list[Aged] = []
-    for row in rows[:page_rows]:
-        if row.settled_at is None or row.settled_at >= cutoff:
-            break
-        if row.origin and (yield from query(is_needed, row.origin)):
-            break
-        old.append(row)
-    if not old:
-        return 0
-    horizon = max(row.last_offset for row in old)
-    running = session.submissions.running
-    if running is not None and running.history_after is not None:  # Its next attempt must see the same.
-        old = [row for row in old if row.last_offset <= running.history_after]
-    going = dict.fromkeys(row.submission_id for row in old)
-    for row in rows:
-        if row.joined_into is not None and row.submission_id not in going:  # It needs that one's result.
-            going.pop(row.joined_into, None)
-    drop_submissions(tx, list(going))
-    session.ledger.expire(tx, horizon, list(going))
-    return len(going)

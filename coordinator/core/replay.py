@@ -4,13 +4,18 @@ It gives each call its record by the rules of `frames.py`, and notes in each row
 The actor parks a turn whose innermost calls are all waits, so those are counted too.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from coordinator_storage.errors import ReplayMismatch
 from coordinator_storage.turns.calls import WAITS, CallKind, CallRow, call_id
+from coordinator_storage.values import Json, digest
 
 from .frames import Activity, Call, Frame, Uses
+
+logger = logging.getLogger("coordinator")
 
 
 def escape(name: str) -> str:
@@ -18,7 +23,10 @@ def escape(name: str) -> str:
 
 
 class Replay:
-    """`clock` is monotonic. `records` are the outlines of what is stored, or `None` in a first attempt."""
+    """`clock` is monotonic. `records` are the outlines of what is stored, or `None` in a first attempt.
+
+    With `reuses`, a finished call's record stands although its arguments have changed.
+    """
 
     def __init__(
         self,
@@ -26,6 +34,8 @@ class Replay:
         session_key: str,
         records: Iterable[CallRow] | None,
         clock: Callable[[], float],
+        *,
+        reuses: bool = False,
     ) -> None:
         self.is_live = records is None
         """Whether the handler has got past what it did before, and so can be cancelled where it stands."""
@@ -47,6 +57,7 @@ class Replay:
         self._submission_id = submission_id
         self._session_key = session_key
         self._clock = clock
+        self._reuses = reuses
         self._places: dict[str, dict[str, Uses]] = {}
         self._frames: dict[str, Frame] = {}
         self._calls: dict[str, Call] = {}
@@ -160,24 +171,57 @@ class Replay:
         self._claim(call, use or uses.lowest)
         return True
 
-    def claim_rival(self, call: Call, due_at: int | None) -> CallRow:
-        """Give the call the record that stands in its way. A sleep takes the one due nearest to it."""
-        uses = call.uses
-        use = uses.lowest
-        if due_at is not None and uses.is_shared:
+    def claim_changed(
+        self, call: Call, once: bool, due_at: int | None, in_format_1: Callable[[], Json] | None
+    ) -> CallRow | None:
+        """For a call that has a rival. Returns the rival if that is a question which must be set aside."""
+        may_be_anothers = call.frame.may_be_anothers(call)
+        if may_be_anothers and not once and call.kind != "sleep":
+            # Behind a semaphore, the rival's own call may not begin until this one has ended.
+            call.frame.pass_over(call.name)
+            self._claim(call, call.uses.first_free())
+            return None
+        uses, use = call.uses, call.uses.lowest
+        if due_at is not None and uses.is_shared:  # A sleep takes the record that is due nearest to it.
             use = min(uses.records, key=lambda use: abs((uses.records[use].due_at or 0) - due_at))
         rival = uses.records[use]
         self._claim(call, use)
-        return rival
+        if rival.status == "running":
+            call.earlier = None if rival.kind != call.kind else rival
+        elif rival.kind != call.kind:
+            raise ReplayMismatch(
+                f"{rival.path!r} was a {rival.kind} in an earlier attempt, and is now a {call.kind}"
+            )
+        elif call.kind == "ask" and self._reuses:
+            logger.warning("question %r of submission %r has changed, and is asked again", *_names(rival))
+            call.frame.remove(rival.call_id)
+            del self._calls[rival.call_id]
+            self._claim(call, uses.first_free())
+            return rival
+        elif in_format_1 is not None and rival.digest == digest(in_format_1()):
+            pass
+        elif once and may_be_anothers:
+            raise ReplayMismatch(
+                f"{rival.path!r} had other arguments in an earlier attempt, and may be another task's call; "
+                "give each concurrent step with once=True a name of its own"
+            )
+        elif call.kind != "sleep" and (call.kind != "step" or rival.status not in ("waiting", "expired")):
+            self._accept_change(rival, "%r of submission %r has other arguments now, and its record stands")
+        return None
 
-    def claim_new(self, call: Call) -> None:
-        """Take the call for a new one, although records of its name are left for others."""
-        if hasattr(call, "row"):
-            call.frame.remove(call.row.call_id)
-            del self._calls[call.row.call_id]
-        else:
-            call.frame.pass_over(call.name)
-        self._claim(call, call.uses.first_free())
+    def check_finished(self, frame: Frame) -> None:
+        """The frame's code has returned."""
+        if (record := frame.left_behind()) is not None:
+            self._accept_change(record, "%r of submission %r was made again with other arguments")
+
+    def _accept_change(self, record: CallRow, warning: str) -> None:
+        if not self._reuses:
+            raise ReplayMismatch(
+                f"{record.path!r} had other arguments in an earlier attempt; compute them from the "
+                "message or inside a step, or if a deploy changed them, let its result stand with "
+                'Agent(..., on_change="reuse")'
+            )
+        logger.warning(warning, *_names(record))
 
     def _claim(self, call: Call, use: int) -> None:
         path = f"{call.outer.row.path}/" if call.outer else ""
@@ -249,3 +293,7 @@ class Replay:
 
 def _use_of(record: CallRow) -> int:
     return int(record.path.rpartition("#")[2])
+
+
+def _names(record: CallRow) -> tuple[str, str]:
+    return record.path, record.submission_id

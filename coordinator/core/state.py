@@ -8,39 +8,28 @@ reports each time that it is resumed and suspended, so what changes in between i
 is seen only when it asks for the state: the handler, its branches, and a step's tasks and threads. Then
 a change goes to the last that asked, and to each step whose task or thread has ever asked. If none has
 just asked, it goes to every step that is running. A change that no step records would be lost.
-
-What is recorded is the value that each changed part has when the step ends, and not the operation that
-changed it. Setting a value twice does no harm, so it does not matter if another step records it too.
-Of a list, or a long string, only the changed tail is kept, or a loop of appends would store its square.
-
-The handler may hold on to a list or a dict from before the step. So a replay changes it in place if the
-step did, and leaves it alone if the step put another in its stead.
 """
 
 import enum
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from coordinator_storage.errors import InvalidInput
-from coordinator_storage.values import Cleaner, Json, Limits, dumps, json_deep_equal, loads
+from coordinator_storage.turns.changes import (
+    SAME_ORDER,
+    Change,
+    Path,
+    applied,
+    describe,
+    differences,
+    merged,
+)
+from coordinator_storage.values import Cleaner, Json, Limits, dumps, loads
 
 from .frames import Call
 
-_Path: TypeAlias = tuple[str, ...]
-
-_Containers: TypeAlias = dict[_Path, object]
-
-_LONG_STRING = 1024
-
-
-class _Change(NamedTuple):
-    start: int = 0
-    """The first item that differs. For a dict, whose items have their own changes, one of those below."""
-    is_new_object: bool = False
-
-
-_SAME_ORDER, _OTHER_ORDER = -1, -2
+_Containers: TypeAlias = dict[Path, object]
 
 
 class _Anyone(enum.Enum):
@@ -56,7 +45,7 @@ class TurnState:
         self._seen: Json = None
         self._containers: _Containers = {}
         self._user: Call | _Anyone | None = _Anyone.ANYONE
-        self._changed: dict[Call, dict[_Path, _Change]] = {}
+        self._changed: dict[Call, dict[Path, Change]] = {}
         """For each running step, the parts that it changed."""
         self._resumed: list[Call] = []
         """The steps whose coroutines are executing, the innermost last."""
@@ -134,10 +123,10 @@ class TurnState:
             before, self._containers = self._containers, dict(_containers_in(self.value, ()))
             if self._changed and dumps(old) != dumps(self._seen):
                 records = [self._changed[step] for step in self._authors() if step in self._changed]
-                for path, start in _differences(old, self._seen, ()) if records else ():
-                    change = _Change(start, before.get(path) is not self._containers.get(path))
-                    for parts in records if change != (_SAME_ORDER, False) else ():
-                        parts[path] = _merged(parts.get(path, change), change)
+                for path, start in differences(old, self._seen, ()) if records else ():
+                    change = Change(start, before.get(path) is not self._containers.get(path))
+                    for parts in records if change != (SAME_ORDER, False) else ():
+                        parts[path] = merged(parts.get(path, change), change)
         self._user = _Anyone.ANYONE
 
     def begin(self, step: Call) -> None:
@@ -149,22 +138,10 @@ class TurnState:
         return step in self._changed
 
     def changes_of(self, step: Call) -> list[Json]:
-        """Each is `[path]` for a part that is gone, or `[path, start, is_new_object, value]`."""
         if not self.is_used:
             return []
         self._compare()
-        changes: list[Json] = []
-        for path, (start, is_new) in sorted(self._changed[step].items(), key=lambda part: len(part[0])):
-            parent, value = _find(self._seen, path[:-1]), _find(self._seen, path)
-            if path and not (isinstance(parent, dict) and path[-1] in parent):
-                changes.append([path])
-            elif start < 0 and isinstance(value, dict):
-                changes.append([path, start, is_new, list(value) if start == _OTHER_ORDER else []])
-            elif start > 0 and isinstance(value, list | str):
-                changes.append([path, start, is_new, value[start:]])
-            elif path:
-                changes.append([path, 0, is_new, value])
-        return changes
+        return describe(self._changed[step], self._seen)
 
     def end(self, step: Call) -> None:
         self._changed.pop(step, None)
@@ -176,79 +153,13 @@ class TurnState:
     def apply(self, changes: list[Json], within: Call | None) -> None:
         """Make recorded changes again. They count as changes of the step that they are `within`."""
         self._pass_to(within)
-        holder = {"state": self.value}
-        for path, *change in changes:
-            parents, key = ["state", *path][:-1], path[-1] if path else "state"
-            if change:
-                _set(_make_dict(holder, parents), key, *change)
-            elif isinstance(parent := _find(holder, tuple(parents)), dict):
-                parent.pop(key, None)
-        self.value = holder["state"]
-        for path, *change in changes:
-            if change and change[0] == _OTHER_ORDER and isinstance(part := _find(self.value, path), dict):
-                part.update({key: part.pop(key) for key in change[2] if key in part})
+        self.value = applied(changes, self.value)
         if self._changed:
             self._compare()
 
 
-def _merged(first: _Change, second: _Change) -> _Change:
-    is_dict_throughout = first.start < 0 and second.start < 0
-    start = min(first.start, second.start)
-    return _Change(
-        start if is_dict_throughout else max(start, 0), first.is_new_object or second.is_new_object
-    )
-
-
-def _make_dict(parent: dict[str, Json], path: list[str]) -> dict[str, Json]:
-    for key in path:
-        if not isinstance(parent.get(key), dict):
-            parent[key] = {}
-        parent = parent[key]
-    return parent
-
-
-def _set(parent: dict[str, Json], key: str, start: int, is_new_object: bool, value: Json) -> None:
-    old = parent.get(key)
-    if start < 0:
-        if is_new_object and isinstance(old, dict):
-            parent[key] = dict(old)
-    elif isinstance(old, list) and isinstance(value, list) and not is_new_object:
-        old[start:] = value
-    else:
-        parent[key] = old[:start] + value if start and old and type(old) is type(value) else value
-
-
-def _containers_in(value: Json, path: _Path) -> Iterator[tuple[_Path, object]]:
+def _containers_in(value: Json, path: Path) -> Iterator[tuple[Path, object]]:
     yield path, value
     for key, item in value.items() if isinstance(value, dict) else ():
         if isinstance(item, dict | list):
             yield from _containers_in(item, (*path, key))
-
-
-def _find(value: Json, path: _Path) -> Json:
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _differences(old: Json, new: Json, path: _Path) -> Iterator[tuple[_Path, int]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        keys, is_changed = {**old, **new}, False
-        for key in keys:
-            is_shared = key in old and key in new
-            for found in _differences(old[key], new[key], (*path, key)) if is_shared else [((*path, key), 0)]:
-                is_changed = True
-                yield found
-        if list(new) != [key for key in keys if key in new]:
-            yield path, _OTHER_ORDER
-        elif is_changed:
-            yield path, _SAME_ORDER
-    elif not path or (type(old) is type(new) and json_deep_equal(old, new)):
-        return
-    elif isinstance(old, list) and isinstance(new, list):
-        pairs = enumerate(zip(old, new, strict=False))
-        yield path, next((n for n, pair in pairs if not json_deep_equal(*pair)), min(len(old), len(new)))
-    elif isinstance(old, str) and isinstance(new, str) and len(old) > _LONG_STRING and new.startswith(old):
-        yield path, len(old)
-    else:
-        yield path, 0

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
+from coordinator_storage.completions.plans import among_descendants, place_of
 from coordinator_storage.errors import NotFound
 from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.tables import SESSIONS
@@ -24,8 +25,6 @@ from ..core.attempt import Attempt
 from ..core.commands import Reading, get
 from ..core.session import SessionState
 from ..schemas import check_against
-from .subagents.plans import place_of
-from .subagents.stopping import among_descendants
 
 Check: TypeAlias = Callable[[str, str], None]
 """Given an answer's JSON and the words for it, raises `InvalidInput` if it does not fit."""

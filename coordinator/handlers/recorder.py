@@ -1,6 +1,5 @@
 """Record or replay: the primitive under every call that has a name. `core/frames.py` has the rules."""
 
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import trio
 from msgspec.structs import replace
 
-from coordinator_storage.errors import Closed, InvalidInput, ReplayMismatch, StaleAttempt, Unavailable
+from coordinator_storage.errors import Closed, InvalidInput, StaleAttempt, Unavailable
 from coordinator_storage.journal import Transaction
 from coordinator_storage.loops import (
     Future,
@@ -40,7 +39,6 @@ from .ordering import LEAST_PATIENCE_SECONDS, Sequencer, let_the_loop_settle, te
 
 T = TypeVar("T")
 
-logger = logging.getLogger("coordinator")
 
 Perform: TypeAlias = Callable[[Call], Awaitable[object]]
 """Does what a call is for, and stores its end in `call.row`. That may be an earlier, unfinished record."""
@@ -49,13 +47,12 @@ Perform: TypeAlias = Callable[[Call], Awaitable[object]]
 class Recorder:
     """It runs in the tasks of the handler, on either loop, and has the session store what they do."""
 
-    def __init__(self, engine: Engine, attempt: Attempt, *, reuses: bool) -> None:
+    def __init__(self, engine: Engine, attempt: Attempt) -> None:
         self.engine = engine
         self.attempt = attempt
         self.replay = attempt.replay
         self.state = TurnState(attempt.session.state, engine.settings.limits)
         self.root = Caller(attempt, self.replay.root, current_task())
-        self._reuses = reuses
         self._sequencers: dict[Frame, Sequencer] = {}
         self._call_ended: Signal | None = None
         self._branches: dict[Call, tuple[Any, int]] = {}
@@ -315,48 +312,8 @@ class Recorder:
                 await self._sequencer(call.frame).wait_until_caught_up()
             if replay.claim_own(call):
                 return
-        may_be_anothers = call.frame.may_be_anothers(call)
-        if may_be_anothers and not once and call.kind != "sleep":
-            # Behind a semaphore, the rival's own call may not begin until this one has ended.
-            replay.claim_new(call)
-            return
-        rival = replay.claim_rival(call, due_at)
-        if rival.status == "running":
-            call.earlier = None if rival.kind != call.kind else rival
-        elif rival.kind != call.kind:
-            raise ReplayMismatch(
-                f"{rival.path!r} was a {rival.kind} in an earlier attempt, and is now a {call.kind}"
-            )
-        elif call.kind == "ask" and self._reuses:
-            logger.warning("question %r of submission %r has changed, and is asked again", *_names(rival))
-            replay.claim_new(call)
-            await self.call(replace_question, rival.call_id)
-        elif in_format_1 is not None and rival.digest == digest(in_format_1()):
-            return
-        elif once and may_be_anothers:
-            raise ReplayMismatch(
-                f"{rival.path!r} had other arguments in an earlier attempt, and may be another task's call; "
-                "give each concurrent step with once=True a name of its own"
-            )
-        elif call.kind != "sleep" and (call.kind != "step" or rival.status not in ("waiting", "expired")):
-            self.accept_change(rival)
-
-    def accept_change(self, record: CallRow) -> None:
-        """A call has other arguments than its record. Raise, unless the agent lets the record stand."""
-        if not self._reuses:
-            raise ReplayMismatch(
-                f"{record.path!r} had other arguments in an earlier attempt; compute them from the "
-                "message or inside a step, or if a deploy changed them, let its result stand with "
-                'Agent(..., on_change="reuse")'
-            )
-        logger.warning("%r of submission %r has other arguments now, and its record stands", *_names(record))
-
-    def check_finished(self, frame: Frame) -> None:
-        """The frame's code has returned."""
-        if (record := frame.left_behind()) is not None:
-            if not self._reuses:
-                self.accept_change(record)
-            logger.warning("%r of submission %r was made again with other arguments", *_names(record))
+        if (question := replay.claim_changed(call, once, due_at, in_format_1)) is not None:
+            await self.call(replace_question, question.call_id)
 
     async def _load(self, call: Call) -> None:
         call.row = await self.read(call.row.call_id)
@@ -443,10 +400,6 @@ class Recorder:
                 self._sequencer(root).give_up()
         for sequencer in self._sequencers.values():
             sequencer.stir_if_running()
-
-
-def _names(record: CallRow) -> tuple[str, str]:
-    return record.path, record.submission_id
 
 
 # Commands

@@ -42,13 +42,13 @@ class Handlers:
             return
         conclusion = None
         try:
-            recorder = Recorder(engine, attempt, reuses=agent.on_change == "reuse")
+            recorder = Recorder(engine, attempt)
             current_caller.set(recorder.root)
             attempt.begin(cancel, recorder.notice_interruption)
             try:
                 recorder.check_ownership()
                 value = await agent.handler(Turn(self._hub, self._threads, recorder))
-                recorder.check_finished(recorder.root.frame)
+                attempt.replay.check_finished(attempt.replay.root)
             except BaseException as error:  # Even SystemExit is only this turn's failure.
                 if is_program_ending(error):
                     attempt.stop()

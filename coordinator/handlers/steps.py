@@ -264,7 +264,7 @@ class Step:
             else:
                 start = partial(self._start_thread, call, self.threads)
             value = await (start() if self.timeout is None else loops.call_with_timeout(self.timeout, start))
-            recorder.check_finished(frame)
+            recorder.replay.check_finished(frame)
         except BaseException:
             recorder.note_stale_drafts(caller.drafts)
             raise

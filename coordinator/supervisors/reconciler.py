@@ -6,9 +6,11 @@ import trio
 
 from coordinator_storage.journal import Query
 from coordinator_storage.loops import SLICE, for_each
+from coordinator_storage.sessions.handover import drop_stray_markers
 from coordinator_storage.sessions.tables import DELAYED, DelayedRow
 from coordinator_storage.submissions import recovery
-from coordinator_storage.submissions.tables import MARKERS, SubmissionRow, unsettled
+from coordinator_storage.submissions.reading import read_heads
+from coordinator_storage.submissions.tables import SubmissionRow
 from coordinator_storage.turns import calls
 
 from ..actors.engine import Engine
@@ -22,7 +24,7 @@ _SUSPECTS_APART_SECONDS = 1.0
 
 async def recover(engine: Engine, interruptions: Interruptions) -> None:
     """Set the engine going. Recovery is the only way to start, and it never reads history."""
-    heads = await _heads(engine)
+    heads = await read_heads(engine.journal)
     running = [head for head in heads if head.attempt_id is not None]
     for head in heads:
         engine.work.note_phase(head.session_key, "ready", None)
@@ -32,7 +34,7 @@ async def recover(engine: Engine, interruptions: Interruptions) -> None:
         if recovery.is_suspect(row) and interruptions.ms_left_if_blameless(row.attempt_id) is None
     ]
     interruptions.reset((row.attempt_id or "" for row in running), (row.attempt_id or "" for row in suspects))
-    await _sweep_markers(engine, running)
+    await drop_stray_markers(engine.journal, running)
     waiting = await _schedule_due_times(engine)
     engine.timers.set("suspects", 0, partial(_clear_suspect, engine, interruptions, suspects))
     for feature in engine.features:
@@ -44,32 +46,6 @@ async def recover(engine: Engine, interruptions: Interruptions) -> None:
     engine.supervise("wall clock", partial(_follow_wall_clock, engine))
     engine.supervise("reconciler", partial(_run_timers, engine))
     engine.supervise("lease supervisor", partial(_renew_leases, engine))
-
-
-async def _heads(engine: Engine) -> list[SubmissionRow]:
-    """Each busy session's oldest unsettled row, oldest first. Long queues are skipped over."""
-    heads: dict[str, SubmissionRow] = {}
-    query = unsettled()
-    query.limit = engine.environment.tuning.page_rows
-    while page := await engine.journal.select(query):
-        for row in page:
-            heads.setdefault(row.session_key, row)
-        query.where = [*unsettled().where, ("session_key", ">", page[-1].session_key)]
-        await trio.lowlevel.checkpoint()
-    return sorted(heads.values(), key=lambda row: row.sequence)
-
-
-async def _sweep_markers(engine: Engine, running: list[SubmissionRow]) -> None:
-    """We remove a marker with its attempt, so a stray one comes from a program that drove the store."""
-    journal = engine.journal
-    in_use = {(row.submission_id, row.attempt_id) for row in running}
-    markers = await journal.select_all(Query(MARKERS, order=MARKERS.key))
-    tx = journal.begin()
-    for marker in markers:
-        if (marker.submission_id, marker.attempt_id) not in in_use:
-            engine.environment.reached("recovery.stray_marker")
-            tx.delete(MARKERS, marker.submission_id, marker.attempt_id)
-    journal.submit(tx)
 
 
 async def _schedule_due_times(engine: Engine) -> set[str]:

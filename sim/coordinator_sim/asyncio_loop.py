@@ -220,7 +220,7 @@ class _Loop(asyncio.AbstractEventLoop):
 
 @contextmanager
 def open_asyncio_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """A loop for one life of the process."""
+    """A loop for one boot of the process."""
     loop = _Loop()  # type: ignore[abstract]
     trio.lowlevel.spawn_system_task(loop.turn, name="asyncio loop", context=contextvars.copy_context())
     try:

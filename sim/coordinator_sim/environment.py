@@ -15,7 +15,7 @@ from coordinator_storage.loops import runs_on_trio
 
 from .determinism import log_uniform, stream
 from .injector import Injector
-from .machine import Life, Machine, current_lane
+from .machine import Boot, Machine, current_lane
 from .points import InjectedFault
 
 T = TypeVar("T")
@@ -49,20 +49,20 @@ class Hardware:
 
 
 class SimulatedEnvironment(Environment):
-    """The world as one life of the process sees it."""
+    """The world as one boot of the process sees it."""
 
     has_descriptor_locks = False
 
-    def __init__(self, machine: Machine, injector: Injector, hardware: Hardware, life: Life) -> None:
-        self.vfs = life.mount.name
+    def __init__(self, machine: Machine, injector: Injector, hardware: Hardware, boot: Boot) -> None:
+        self.vfs = boot.mount.name
         self.tuning = hardware.tuning
         self._machine = machine
         self._injector = injector
         self._hardware = hardware
-        self._life = life
+        self._boot = boot
         self._jumps_seen = machine.jumps
-        self._random = stream(machine.seed, f"product {life.number}")
-        self._delays = stream(machine.seed, f"delays {life.number}")
+        self._random = stream(machine.seed, f"product {boot.number}")
+        self._delays = stream(machine.seed, f"delays {boot.number}")
 
     def now_ms(self) -> int:
         return self._machine.now_ms()
@@ -81,24 +81,24 @@ class SimulatedEnvironment(Environment):
         return "/simulated"
 
     def describe_process(self) -> str:
-        return f"simulated life {self._life.number}"
+        return f"simulated boot {self._boot.number}"
 
     def lock(self, path: Path) -> Callable[[], None]:
-        """It is always free: the last life has lost the disk, and a rival comes by deleting the lock file."""
-        self._life.mount.has_lock_file = True
+        """It is always free: the last boot has lost the disk, and a rival comes by deleting the lock file."""
+        self._boot.mount.has_lock_file = True
         return lambda: None
 
     def stat(self, path: str) -> FileState | None:
-        name = self._life.mount.simulated(path)
-        return super().stat(path) if name is None else self._life.mount.stat(name)
+        name = self._boot.mount.simulated(path)
+        return super().stat(path) if name is None else self._boot.mount.stat(name)
 
     def reached(self, point: str) -> None:
-        if not self._life.is_alive:
+        if not self._boot.is_alive:
             return
         trace = self._machine.trace
         trace.branches[point] += 1
         self._injector.tick()
-        if self._life.is_alive and (fault := self._injector.take_at(point)):
+        if self._boot.is_alive and (fault := self._injector.take_at(point)):
             trace.fault(fault.kind, f"at {point}", current_lane.get())
             raise InjectedFault(f"a simulated {fault.kind} at {point}")
 
@@ -132,10 +132,10 @@ class SimulatedEnvironment(Environment):
 
     async def offload(self, fn: Callable[[], T]) -> T:
         """Virtual time would not wait for a thread, so `fn` runs inline, at one end of a delay."""
-        if self._life.is_alive:
+        if self._boot.is_alive:
             self._injector.tick()
         seconds = self._hardware.commit_seconds * self._delays.expovariate(1)
-        if self._life.is_alive and (slow := self._injector.take("slow_commit")):
+        if self._boot.is_alive and (slow := self._injector.take("slow_commit")):
             self._machine.trace.fault(slow.kind, f"for {slow.seconds:.3f} s")
             seconds = slow.seconds
         if self._delays.random() < 0.6:

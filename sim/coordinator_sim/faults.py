@@ -23,7 +23,7 @@ _MOMENTS: dict[Moment, str] = {
     "disk call": "at disk call {count} after tick {tick}",
     "sync": "at the first sync after tick {tick}",
     "checkpoint": "at disk call {count} of checkpoints after tick {tick}",
-    "recovery": "at disk call {count} of the next life after tick {tick}",
+    "recovery": "at disk call {count} of the next boot after tick {tick}",
     "reopening": "{delay:.4f} s after the next open after tick {tick}",
     "first sync": "at the first sync once reopened after tick {tick}",
 }
@@ -126,7 +126,7 @@ def draw_schedule(faults: Faults, seed: int, lease: float) -> tuple[Fault, ...]:
         fault = _draw_fault(source, kind, int(tick), _draw_seconds(source, kind, faults, lease))
         schedule.append(fault)
         if (kind, fault.moment) == ("kill", "sync") and "power_loss" in crashes:
-            # The next life can read a commit that is not yet safe.
+            # The next boot can read a commit that is not yet safe.
             schedule.append(attrs.evolve(fault, kind="power_loss", moment="first sync"))
         elif kind in CRASHES and source.random() < 0.3:
             aftershock = _draw_fault(source, source.choice(crashes), fault.tick, 0.0)

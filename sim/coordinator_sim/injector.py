@@ -28,9 +28,9 @@ class _Trap:
 
     fault: Fault
     calls_left: int
-    life: int
+    boot: int
 
-    def counts(self, call: Call, name: FileName, life: int) -> bool:
+    def counts(self, call: Call, name: FileName, boot: int) -> bool:
         if self.fault.kind in _DISK_ERRORS:
             return call == _DISK_ERRORS[self.fault.kind]
         match self.fault.moment:
@@ -39,7 +39,7 @@ class _Trap:
             case "checkpoint":
                 return name == DATABASE
             case "recovery":
-                return life > self.life
+                return boot > self.boot
         return True
 
 
@@ -130,10 +130,10 @@ class Injector:
 
     def _crash(self, fault: Fault, detail: str = "") -> None:
         machine = self._machine
-        life = machine.lives[-1]
-        if life.is_alive and life.number > 1 and not life.is_open:
+        boot = machine.boots[-1]
+        if boot.is_alive and boot.number > 1 and not boot.is_open:
             machine.trace.faults["crash_in_recovery"] += 1
-        if life.is_alive or fault.kind == "power_loss":
+        if boot.is_alive or fault.kind == "power_loss":
             machine.crash(fault.kind, random.Random(fault.seed), detail)
 
     def _before_read(self, sound_reads: Iterator[int]) -> bool:
@@ -144,7 +144,7 @@ class Injector:
         return False
 
     def _set_trap(self, fault: Fault, calls: int) -> None:
-        self._traps.append(_Trap(fault, calls, len(self._machine.lives)))
+        self._traps.append(_Trap(fault, calls, len(self._machine.boots)))
         self._machine.disk.before_call = self._before_disk_call
 
     def _before_disk_call(self, call: Call, name: FileName) -> bool:
@@ -152,7 +152,7 @@ class Injector:
         if self._disk_log is not None:
             self._disk_log.append(DiskCall(call, name, self.ticks))
         for trap in self._traps:
-            if trap.counts(call, name, len(machine.lives)):
+            if trap.counts(call, name, len(machine.boots)):
                 trap.calls_left -= 1
                 if trap.calls_left <= 0:
                     self._traps.remove(trap)

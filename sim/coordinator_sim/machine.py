@@ -1,4 +1,4 @@
-"""The simulated computer: its clocks, its disk, and the lives of the one process on it."""
+"""The simulated computer: its clocks, its disk, and the boots of the one process on it."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ import trio
 
 from .clock import Clock
 from .disk import Disk
-from .trace import LIFE_ENDS, PROCESS, Trace
+from .trace import PROCESS, PROCESS_ENDS, Trace
 from .vfs import Mount
 
 EPOCH_MS = 1_800_000_000_000
@@ -25,10 +25,10 @@ class Violation:
     cause: BaseException | None = None
 
 
-class Life:
+class Boot:
     """One run of the process.
 
-    Cancelling is no crash, since `finally` blocks and shielded code still run. So a life that ends is
+    Cancelling is no crash, since `finally` blocks and shielded code still run. So a boot that ends is
     first cut off from the disk, its clients, its effects and the trace, and only then unwinds.
     """
 
@@ -51,14 +51,14 @@ class Life:
             self.ended.set()
 
 
-current_life: ContextVar[Life | None] = ContextVar("current_life", default=None)
+current_boot: ContextVar[Boot | None] = ContextVar("current_boot", default=None)
 current_lane: ContextVar[str] = ContextVar("current_lane", default=PROCESS)
 
 
 def is_alive() -> bool:
-    """Say whether the calling code still exists. It does not if it belongs to a life that has ended."""
-    life = current_life.get()
-    return life is None or life.is_alive
+    """Say whether the calling code still exists. It does not if it belongs to a boot that has ended."""
+    boot = current_boot.get()
+    return boot is None or boot.is_alive
 
 
 class Machine:
@@ -72,7 +72,7 @@ class Machine:
         self.jumps = 0
         self.jumped = trio.lowlevel.ParkingLot()
         self.crashes = 0
-        self.lives: list[Life] = []
+        self.boots: list[Boot] = []
         self.violation: Violation | None = None
         self.is_judging = True
         self.halted_at: float | None = None
@@ -99,30 +99,30 @@ class Machine:
         for mount in self._mounts:
             mount.dispose()
 
-    def begin_life(self) -> Life:
-        self.trace.life = len(self.lives) + 1
-        self.lives.append(Life(self.trace.life, self.mount()))
-        return self.lives[-1]
+    def begin_boot(self) -> Boot:
+        self.trace.boot = len(self.boots) + 1
+        self.boots.append(Boot(self.trace.boot, self.mount()))
+        return self.boots[-1]
 
-    def end_life(self, life: Life) -> None:
-        if life.is_alive:
-            self.trace.add(PROCESS, LIFE_ENDS)
-            life.end()
+    def end_boot(self, boot: Boot) -> None:
+        if boot.is_alive:
+            self.trace.add(PROCESS, PROCESS_ENDS)
+            boot.end()
 
     def crash(self, kind: str, source: random.Random, detail: str = "") -> None:
-        """End the present life at this very instant. It may be called from inside a call to the disk."""
+        """End the present boot at this very instant. It may be called from inside a call to the disk."""
         self.crashes += 1
         self.trace.fault(kind, detail)
-        self.end_life(self.lives[-1])
+        self.end_boot(self.boots[-1])
         if kind == "power_loss":
             self.disk.lose_power(source)
 
     def request_restart(self, *, skip_drain: bool) -> None:
-        life = self.lives[-1]
-        if life.is_alive and not life.stop_requested.is_set():
+        boot = self.boots[-1]
+        if boot.is_alive and not boot.stop_requested.is_set():
             self.trace.fault("restart", "cancelled, with no drain" if skip_drain else "")
-            life.skips_drain = skip_drain
-            life.stop_requested.set()
+            boot.skips_drain = skip_drain
+            boot.stop_requested.set()
 
     def fail(self, check: str, message: str, cause: BaseException | None = None) -> None:
         """End the run. Nothing is raised, as the caller may be deep inside the code under test."""
@@ -138,5 +138,5 @@ class Machine:
             self.halted_at = self.clock.now
             if trio.lowlevel.in_trio_run():
                 self.scope.cancel()
-            for life in self.lives[-1:]:
-                life.end()
+            for boot in self.boots[-1:]:
+                boot.end()

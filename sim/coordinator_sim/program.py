@@ -15,7 +15,7 @@ T = TypeVar("T")
 Loop: TypeAlias = Literal["trio", "asyncio"]
 Daemon: TypeAlias = Callable[[Coordinator], Awaitable[object]]
 PerLife: TypeAlias = Iterable[T] | Callable[[], Iterable[T]]
-"""The things themselves, or a function that makes them afresh for each life of the process."""
+"""The things themselves, or a function that makes them afresh for each boot of the process."""
 
 LOOPS: tuple[Loop, ...] = ("trio", "asyncio")
 
@@ -28,7 +28,7 @@ TOLERABLE = (REPLAY_MISMATCH, CHANGED_ARGUMENT)
 
 @attrs.frozen(kw_only=True)
 class Program:
-    """The user's code in one life of the process."""
+    """The user's code in one boot of the process."""
 
     agents: tuple[Agent, ...]
     sinks: tuple[Sink, ...] = ()

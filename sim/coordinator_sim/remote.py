@@ -13,7 +13,7 @@ from coordinator import Coordinator, Entry, Session
 from coordinator_storage import Closed, Unavailable
 
 from .injector import Injector
-from .machine import Life, Machine, is_alive
+from .machine import Boot, Machine, is_alive
 from .process import Process
 from .trace import PROCESS
 from .witness import Witness
@@ -21,7 +21,7 @@ from .witness import Witness
 T = TypeVar("T")
 
 Route: TypeAlias = Callable[[Coordinator], Any]
-"""Finds an object again, starting from the hub of any life."""
+"""Finds an object again, starting from the hub of any boot."""
 
 _KEYED = ("send", "send_many", "prompt", "abort", "answer")
 _FIRST_BACKOFF_SECONDS, _LAST_BACKOFF_SECONDS = 0.02, 2.0
@@ -39,29 +39,29 @@ class Client:
         self._keys_made += 1
         return f"simulated-{self._keys_made}"
 
-    async def persist(self, request: Callable[[Life], Awaitable[T]], *, is_keyed: bool = False) -> T:
+    async def persist(self, request: Callable[[Boot], Awaitable[T]], *, is_keyed: bool = False) -> T:
         """Repeat a request until a living process answers it."""
         backoff = _FIRST_BACKOFF_SECONDS
         while True:
-            life = await self.process.serving()
+            boot = await self.process.serving()
             if not is_alive():
                 await trio.sleep_forever()
             impatience = self.injector.take("client_cancel")
             with trio.move_on_after(impatience.seconds) if impatience else trio.CancelScope() as scope:
-                life.calls[scope] = None
+                boot.calls[scope] = None
                 try:
-                    answer = await request(life)
-                    if life.is_alive and not (is_keyed and self._loses_answer()):
+                    answer = await request(boot)
+                    if boot.is_alive and not (is_keyed and self._loses_answer()):
                         return answer
                 except (Unavailable, Closed):
                     await trio.sleep(backoff)
                     backoff = min(backoff * 2, _LAST_BACKOFF_SECONDS)
                 except Exception:
-                    if life.is_alive:
+                    if boot.is_alive:
                         raise
                 finally:
-                    del life.calls[scope]
-            if scope.cancelled_caught and life.is_alive:
+                    del boot.calls[scope]
+            if scope.cancelled_caught and boot.is_alive:
                 self.machine.trace.fault("client_cancel")
 
     def _loses_answer(self) -> bool:
@@ -133,43 +133,43 @@ class Remote:
         return Remote(self._client, route) if _has_async_methods(kind) else found
 
     async def _stop(self) -> None:
-        life = await self._client.process.serving()
+        boot = await self._client.process.serving()
         self._client.machine.request_restart(skip_drain=False)
-        await life.ended.wait()
+        await boot.ended.wait()
 
 
 class _Watch:
-    """A watch that is opened again in each life. A session's goes on after the last entry that it gave."""
+    """A watch that is opened again in each boot. A session's goes on after the last entry that it gave."""
 
     def __init__(self, client: Client, route: Route, keywords: dict[str, Any]) -> None:
         self._client = client
         self._route = route
         self._keywords = keywords
-        self._life: Life | None = None
+        self._boot: Boot | None = None
         self._events: Any = None
         self.exits = AsyncExitStack()
 
-    async def connect(self, life: Life) -> None:
-        if self._life is life:
+    async def connect(self, boot: Boot) -> None:
+        if self._boot is boot:
             return
         await self.exits.aclose()
         owner = self._route(self._client.process.hub)
         if isinstance(owner, Session) and self._keywords.get("after") is None:
             self._keywords["after"] = max((e.offset for e in await owner.history(limit=1)), default=0)
         self._events = aiter(await self.exits.enter_async_context(owner.watch(**self._keywords)))
-        self._life = life
+        self._boot = boot
 
-    async def _receive(self, life: Life) -> Any:
-        await self.connect(life)
-        connected, self._life = self._life, None
+    async def _receive(self, boot: Boot) -> Any:
+        await self.connect(boot)
+        connected, self._boot = self._boot, None
         try:
             event = await anext(self._events)
         except StopAsyncIteration:
             raise Closed("the watch has ended") from None
         except trio.Cancelled:
-            self._life = connected
+            self._boot = connected
             raise
-        self._life = connected
+        self._boot = connected
         return event
 
     def __aiter__(self) -> "_Watch":

@@ -101,7 +101,7 @@ class Subject:
 
 
 def _telling_crashes(call: DiskCall, following: DiskCall | None) -> Sequence[str]:
-    """The crashes in this call that can leave the next life something new to find.
+    """The crashes in this call that can leave the next boot something new to find.
 
     A crash comes before its call takes effect. A commit counts only once its last write has been made,
     and a checkpoint that was cut short is made again from the log. So in a stretch of writes to one file,

@@ -10,13 +10,14 @@ from .clock import Clock
 PROCESS = "process"
 """The lane of the events that belong to no session."""
 
-ATTEMPT_STARTS, ATTEMPT_ENDS, LIFE_ENDS = "attempt starts", "attempt ends", "life ends"
+ATTEMPT_STARTS, ATTEMPT_ENDS, PROCESS_ENDS = "attempt starts", "attempt ends", "process ends"
 OPENS = "coordinator opens"
 
 
 class Event(NamedTuple):
     seconds: float
     life: int
+    """Which boot of the process it happened in, from 1."""
     lane: str
     what: str
     subject: str
@@ -25,7 +26,7 @@ class Event(NamedTuple):
 
 class Trace:
     def __init__(self, clock: Clock) -> None:
-        self.life = 0
+        self.boot = 0
         self.events: list[Event] = []
         self.faults: Counter[str] = Counter()
         self.branches: Counter[str] = Counter()
@@ -34,7 +35,7 @@ class Trace:
 
     def add(self, lane: str, what: str, subject: str = "", detail: str = "") -> None:
         if self.is_open:
-            self.events.append(Event(self._clock.now, self.life, lane, what, subject, detail))
+            self.events.append(Event(self._clock.now, self.boot, lane, what, subject, detail))
 
     def fault(self, kind: str, detail: str = "", lane: str = PROCESS) -> None:
         self.faults[kind] += 1
@@ -70,9 +71,9 @@ def timeline(events: Sequence[Event], *, last: int | None = None, lanes: int | N
 
 def _block(lane: str, events: Sequence[Event], positions: list[int]) -> str:
     lines = [lane]
-    for seconds, life, _, what, subject, detail in (events[position] for position in positions):
+    for seconds, boot, _, what, subject, detail in (events[position] for position in positions):
         words = " ".join(filter(None, (what, subject[-8:], detail)))
-        lines.append(f"  {seconds:10.4f} s  life {life:<2} {words:.200}")
+        lines.append(f"  {seconds:10.4f} s  boot {boot:<2} {words:.200}")
     return "\n".join(map(printable, lines))
 
 
@@ -86,10 +87,10 @@ def chrome_trace(events: Sequence[Event]) -> dict[str, Any]:
     running: dict[str, dict[str, Any]] = {}
     for event in events:
         now = round(event.seconds * 1e6)
-        details = {"life": event.life, "subject": event.subject, "detail": event.detail}
+        details = {"boot": event.life, "subject": event.subject, "detail": event.detail}
         record = {"pid": 1, "tid": tracks[event.lane], "ts": now, "name": event.what, "args": details}
         records.append({**record, "ph": "i", "s": "g" if event.what.startswith("FAULT") else "t"})
-        if event.what == LIFE_ENDS:
+        if event.what == PROCESS_ENDS:
             ending = list(running)
         else:
             ending = [event.lane] if event.what in (ATTEMPT_STARTS, ATTEMPT_ENDS) else []

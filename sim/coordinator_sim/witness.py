@@ -13,7 +13,7 @@ from coordinator import Entry, Receipt, ReplayMismatch, Settlement, Turn
 from coordinator_storage.loops import Future, is_cancellation_itself, is_cancelled, on_trio
 
 from .arguments import WatchedTurn
-from .machine import Life, Machine, current_lane, current_life, is_alive
+from .machine import Boot, Machine, current_boot, current_lane, is_alive
 from .program import CHANGED_ARGUMENT, REPLAY_MISMATCH
 from .recording import Recording
 from .trace import ATTEMPT_ENDS, ATTEMPT_STARTS, PROCESS
@@ -43,7 +43,7 @@ class Admission:
 class Attempt:
     submission_id: str
     number: int
-    life: Life
+    boot: Boot
     turn: Turn
     ending: str | None = None
     is_superseded: bool = False
@@ -161,13 +161,13 @@ class Witness:
 
     def watching(self, handler: Handler) -> Handler:
         async def watched(turn: Turn) -> Any:
-            life = current_life.get()
-            if life is None or not life.is_alive:
+            boot = current_boot.get()
+            if boot is None or not boot.is_alive:
                 await Future[None]().wait()
                 return None
             lane = turn.session.key
             current_lane.set(lane)
-            attempt = self._began(lane, Attempt(turn.submission_id, turn.attempt, life, turn))
+            attempt = self._began(lane, Attempt(turn.submission_id, turn.attempt, boot, turn))
             try:
                 result = await handler(turn)
             except BaseException as error:
@@ -196,7 +196,7 @@ class Witness:
         earlier.append(attempt)
         if before := self._latest.get(lane):
             before.is_superseded = True
-            if before.life.is_alive and before.ending is None and before.turn.cancel_reason is None:
+            if before.boot.is_alive and before.ending is None and before.turn.cancel_reason is None:
                 machine.fail("no overlap", f"{id} began while {before.submission_id} was still live")
         self._latest[lane] = attempt
         return attempt

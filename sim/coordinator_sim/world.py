@@ -27,7 +27,7 @@ class World:
         self._inspections: list[Callable[[apsw.Connection], object]] = []
         self.seed = machine.seed
         self.hub = cast("Coordinator", Remote(client, lambda hub: hub))
-        """The hub of whichever life is running. It adds keys, and repeats each call until it is answered."""
+        """The hub of whichever boot is running. It adds keys, and repeats each call until it is answered."""
         self.effects: Counter[str] = machine.effects
         """How often each `effect` has happened."""
         self.faults: Counter[str] = machine.trace.faults
@@ -66,12 +66,12 @@ class World:
         self._machine.jump_clock(seconds)
 
     async def run_store(self, driver: StoreDriver, *, kill: bool = False) -> None:
-        """Stop or kill the coordinator, and give one life to `await driver(store)` on the bare store.
+        """Stop or kill the coordinator, and give one boot to `await driver(store)` on the bare store.
 
-        A fault may end that life early. The next life is a coordinator again.
+        A fault may end that boot early. The next boot is a coordinator again.
         """
         await self._client.process.serving()
-        done = self._client.process.give_next_life_to(driver)
+        done = self._client.process.give_next_boot_to(driver)
         await (self.kill() if kill else self.restart())
         await done.wait()
 
@@ -81,7 +81,7 @@ class World:
             self._client.injector.calm()
             self._machine.trace.add(current_lane.get(), "faults stop")
 
-    # For checkers. Each does nothing when called by a life that has ended.
+    # For checkers. Each does nothing when called by a boot that has ended.
 
     def note(self, text: str) -> None:
         """Add a line to the timeline."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from .completions.retention import has_needed_result
+from .completions.results import has_needed_result
 from .errors import Busy, Conflict, InvalidInput
 from .journal import Journal, JournalSource, Lookup, Query, Transaction
 from .sessions.deletion import drop_delayed, drop_leaving_receipts, list_for_deletion
@@ -51,8 +51,8 @@ from .submissions.tables import (
     submission_of,
     unsettled,
 )
-from .submissions.visits import Visits, check_text
-from .values import Limits, check_integer, check_name, clean_json, clip, dumps, encode_json
+from .submissions.visits import Visits
+from .values import Limits, check_integer, check_name, check_text, clean_json, clip, dumps, encode_json
 
 _ERROR_BYTES = 4096
 
@@ -232,9 +232,9 @@ class SubmissionStore:
         new_lease = None if lease is None else self._lease(lease)
 
         def replace(tx: Transaction, ledger: SubmissionLedger) -> SubmissionRow | None:
-            if host := ledger.owned(attempt.submission_id, attempt.attempt_id):
-                ledger.replace_attempt(tx, host, next_attempt_id, new_lease)
-            return host
+            if running := ledger.owned(attempt.submission_id, attempt.attempt_id):
+                ledger.replace_attempt(tx, running, next_attempt_id, new_lease)
+            return running
 
         return await self._change(attempt.submission_id, replace)
 
@@ -244,24 +244,24 @@ class SubmissionStore:
         if durability is not None:
             check_durability(durability)
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt)
-            if host:
+            ledger, running = await visit.owned(attempt)
+            if running:
                 ledger.apply_input(
-                    visit.tx, host, *((durability.max_retry, durability.timeout_at) if durability else ())
+                    visit.tx, running, *((durability.max_retry, durability.timeout_at) if durability else ())
                 )
-            return host is not None
+            return running is not None
 
     async def request_submission_recovery(self, attempt: AttemptRef) -> bool:
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt)
-            if host:
-                ledger.request_recovery(visit.tx, host)
-            return host is not None
+            ledger, running = await visit.owned(attempt)
+            if running:
+                ledger.request_recovery(visit.tx, running)
+            return running is not None
 
     async def requeue_submission_before_input_applied(self, attempt: AttemptRef) -> bool:
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt)
-            return host is not None and ledger.requeue(visit.tx, host)
+            ledger, running = await visit.owned(attempt)
+            return running is not None and ledger.requeue(visit.tx, running)
 
     async def request_session_abort(self, store_session_id: str) -> list[str]:
         """Stamp the session's queued and running submissions, and return their ids. It settles nothing."""
@@ -283,10 +283,10 @@ class SubmissionStore:
 
     async def _settle(self, attempt: AttemptRef, verdict: Verdict) -> bool:
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt)
-            if host:
-                await visit.settle(ledger, host, verdict)
-            return host is not None
+            ledger, running = await visit.owned(attempt)
+            if running:
+                await visit.settle(ledger, running, verdict)
+            return running is not None
 
     async def complete_submission(self, attempt: AttemptRef, *, result: object = None) -> bool:
         text = None if result is None else encode_json(result, "the result", self._limits)
@@ -310,17 +310,21 @@ class SubmissionStore:
                 )
         reservation = Reservation(self._name(record_id, "record_id"), record)
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt, or_reserved=True)
-            if host is None or record.submission_id != host.submission_id:
+            ledger, running = await visit.owned(attempt, or_reserved=True)
+            if running is None or record.submission_id != running.submission_id:
                 return None
-            return obligation_of(host) if ledger.reserve(visit.tx, host, reservation) else None
+            return obligation_of(running) if ledger.reserve(visit.tx, running, reservation) else None
 
     async def finalize_submission_settlement(self, attempt: AttemptRef, record_id: str) -> bool:
         async with self._visit() as visit:
-            ledger, host = await visit.owned(attempt, or_reserved=True)
-            if host is None or host.status != "terminalizing" or obligation_of(host).record_id != record_id:
+            ledger, running = await visit.owned(attempt, or_reserved=True)
+            if (
+                running is None
+                or running.status != "terminalizing"
+                or obligation_of(running).record_id != record_id
+            ):
                 return False
-            await visit.settle(ledger, host, Verdict.reserved_by(host))
+            await visit.settle(ledger, running, Verdict.reserved_by(running))
             return True
 
     # Joins

@@ -156,7 +156,7 @@ def test_the_network_is_refused_with_advice():
     assert "fake client" in settle(handler).error.message
 
 
-def test_a_daemon_and_the_tasks_that_it_starts_die_with_their_life():
+def test_a_daemon_and_the_tasks_that_it_starts_die_with_their_boot():
     ended, tasks = [], []
 
     async def stubborn():

@@ -13,7 +13,7 @@ from coordinator.core.attempt import Attempt
 from coordinator.features.messaging import envelopes, notices, recovery, router
 from coordinator.features.messaging.holds import Holds
 from coordinator.features.messaging.receivers import LocalReceiver
-from coordinator.features.messaging.resolution import Viewpoint
+from coordinator.features.messaging.roster import Viewpoint
 from coordinator.features.outbox.outbox import Outbox
 from coordinator.features.outbox.relay import RelayRun
 from coordinator.features.subagents import dispatching, providers

@@ -69,7 +69,7 @@ def test_a_sleep_whose_length_is_part_of_its_identity(monkeypatch, caught):
     async def insist_on_the_same_length(recorder, call, *args, **options):
         await claim(recorder, call, *args, **options)
         if call.kind == "sleep" and call.earlier and call.earlier.digest != call.digest:
-            recorder.accept_change(call.earlier)
+            recorder.replay._accept_change(call.earlier, "")
 
     monkeypatch.setattr(Recorder, "_claim_despite_rival", insist_on_the_same_length)
     caught("replay mismatch", first=0)

@@ -79,7 +79,7 @@ def test_a_scripted_fault_interrupts_a_step_which_then_runs_again(fault, crashes
     assert (report.effects["tea"], report.crashes, report.faults[fault]) == (2, crashes, 1)
 
 
-def test_a_crashed_life_has_no_more_effects_and_writes_nothing():
+def test_a_crashed_boot_has_no_more_effects_and_writes_nothing():
     async def stubborn(turn):
         try:
             await trio.sleep(1)
@@ -95,7 +95,7 @@ def test_a_crashed_life_has_no_more_effects_and_writes_nothing():
     assert scripted(scenario, agents=[Agent("stubborn", stubborn)]).effects == {"farewell 2": 1}
 
 
-def test_agents_sinks_and_the_daemon_are_fresh_in_each_life():
+def test_agents_sinks_and_the_daemon_are_fresh_in_each_boot():
     def agents():
         seen = []
 

@@ -19,10 +19,9 @@ from ...core.session import SessionState
 from ...limiter import ByteLimiter
 from ..outbox.outbox import Outbox
 from .envelopes import Draft, recipient_flaw
-from .listing import list_entries
 from .membership import Membership
 from .recovery import DirectoryRecovery, recover
-from .resolution import Viewpoint, resolve
+from .roster import Viewpoint, resolve
 from .router import Router
 
 _MOST_ENTRIES_IN_A_PAGE = 10_000
@@ -111,8 +110,7 @@ class Directory:
         if limit is not None:
             check_integer(limit, "limit", most=_MOST_ENTRIES_IN_A_PAGE)
         async with self._durably() as messaging:
-            journal, roster = messaging.router.engine.journal, messaging.router.roster
-            return await list_entries(journal, roster, tenant, owner_id, after, limit)
+            return await messaging.router.roster.list_entries(tenant, owner_id, after, limit)
 
     async def resolve(self, to: str, *, tenant: str | None = None) -> DirectoryEntry:
         """The entry that an address or a name means. Raises `NotFound`, with the reason, if there is none."""

@@ -1,14 +1,9 @@
 """Making envelopes, the guards that they must pass, and their receipts."""
 
-from datetime import datetime
-
 import attrs
 
-from coordinator_storage.directory.ledger import put_delivery
-from coordinator_storage.directory.records import DeliveryOutcome, DeliveryRecord, DirectoryEntry, Envelope
-from coordinator_storage.directory.tables import DeliveryRow, from_us
+from coordinator_storage.directory.records import DeliveryOutcome, DirectoryEntry, Envelope
 from coordinator_storage.errors import InvalidInput
-from coordinator_storage.journal import Transaction
 from coordinator_storage.values import Limits, clip, mend_texts, utf8_size
 
 BODY_BYTES = 1_000_000
@@ -17,10 +12,6 @@ LIFETIME_MS = 24 * 3_600_000
 
 _SUMMARY_BYTES = 200
 _ADDRESS_BYTES_PER_NAME_BYTE = 40  # A child's address is six names, each escaped twice.
-
-
-def moment_of(tx: Transaction) -> datetime:
-    return from_us(tx.now * 1000)
 
 
 def refused(reason: str) -> DeliveryOutcome:
@@ -102,31 +93,3 @@ def lasting_refusal(entry: DirectoryEntry | None, envelope: Envelope, now: int) 
     if envelope.notify_when_idle and not entry.capabilities.notify_when_idle:
         return refused("the receiver does not report when it is idle; send without notify_when_idle")
     return None
-
-
-def as_recorded(envelope: Envelope, known: DeliveryRow | None) -> Envelope:
-    """A program that drives the store may put the generation that it resolved in the record alone."""
-    if known is None or envelope.to_generation:
-        return envelope
-    return attrs.evolve(envelope, to_generation=known.to_generation)
-
-
-def delivery_record(
-    tx: Transaction, envelope: Envelope, outcome: DeliveryOutcome | None, claimed_by: str | None
-) -> DeliveryRecord:
-    return DeliveryRecord(
-        message_id=envelope.message_id,
-        message=envelope,
-        to_generation=envelope.to_generation,
-        claimed_by=claimed_by,
-        outcome=outcome,
-        updated_at=moment_of(tx),
-    )
-
-
-def write_receipt(
-    tx: Transaction, envelope: Envelope, outcome: DeliveryOutcome, claimed_by: str | None = None
-) -> DeliveryOutcome:
-    outcome = attrs.evolve(outcome, message_id=envelope.message_id)
-    put_delivery(tx, delivery_record(tx, envelope, outcome, claimed_by))
-    return outcome

@@ -5,6 +5,7 @@ from functools import partial
 
 from coordinator_storage.codec import from_text
 from coordinator_storage.directory import ledger
+from coordinator_storage.directory.ledger import as_recorded, write_receipt
 from coordinator_storage.directory.records import DeliveryOutcome, Envelope, HeldMessageRecord, HoldKind
 from coordinator_storage.directory.tables import (
     DELIVERIES,
@@ -18,7 +19,7 @@ from coordinator_storage.journal import Lookup, Query, Transaction
 from coordinator_storage.loops import for_each
 
 from ...actors.engine import Engine
-from .envelopes import as_recorded, refused, write_receipt
+from .envelopes import refused
 
 MOST_HELD = 100
 DEFAULT_HOLD_MS = 5 * 60_000

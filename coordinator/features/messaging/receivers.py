@@ -5,7 +5,7 @@ A rule calls `look`, and then the rest with no read in between.
 
 from typing import Any, Protocol
 
-from coordinator_storage.directory.ledger import put_delivery
+from coordinator_storage.directory.ledger import delivery_record, put_delivery, write_receipt
 from coordinator_storage.directory.records import DeliveryOutcome, DirectoryEntry, Envelope
 from coordinator_storage.directory.tables import claims_on
 from coordinator_storage.journal import Transaction
@@ -16,7 +16,6 @@ from ...core.admission import Admission, Incoming, Request
 from ...core.commands import Reading, look
 from ...core.session import SessionState
 from .adapters import Inbound
-from .envelopes import delivery_record, write_receipt
 from .roster import Roster, address_of
 
 MOST_WAITING = 50

@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import attrs
 import trio
 
-from coordinator_storage.directory.ledger import put_delivery, release_names
-from coordinator_storage.directory.pruning import prune_leases, prune_receipts
+from coordinator_storage.directory.ledger import moment_of, put_delivery, release_names
 from coordinator_storage.directory.records import DeliveryOutcome, DeliveryRecord, DirectoryEntry
 from coordinator_storage.directory.tables import (
     DELIVERIES,
@@ -23,7 +22,7 @@ from coordinator_storage.journal import Journal, Lookup, Query, Transaction
 from coordinator_storage.loops import checkpoint
 
 from .adapters import confirm_alive
-from .envelopes import moment_of, uncertain
+from .envelopes import uncertain
 from .roster import is_gone
 from .router import Router
 
@@ -31,9 +30,6 @@ R = TypeVar("R")
 
 logger = logging.getLogger("coordinator")
 
-_DAY_MS = 24 * 3_600_000
-RECEIPTS_KEPT_MS = 30 * _DAY_MS
-NAMES_KEPT_MS = 7 * _DAY_MS
 _CHECKS_AT_ONCE = 64
 
 
@@ -163,9 +159,3 @@ async def _sweep_subscriptions(router: Router) -> tuple[str, ...]:
 
     rows = await journal.select_all(Query(SUBSCRIPTIONS, order=SUBSCRIPTIONS.key))
     return await _sweep(journal, rows, drop_if_void)
-
-
-async def prune_directory(journal: Journal) -> None:
-    now = journal.environment.now_ms()
-    await prune_receipts(journal, (now - RECEIPTS_KEPT_MS) * 1000)
-    await prune_leases(journal, (now - NAMES_KEPT_MS) * 1000)

@@ -13,6 +13,7 @@ import attrs
 import trio
 
 from coordinator_storage.codec import from_text
+from coordinator_storage.directory.ledger import as_recorded, write_receipt
 from coordinator_storage.directory.records import DeliveryOutcome, DirectoryEntry, Envelope
 from coordinator_storage.directory.tables import (
     DELIVERIES,
@@ -35,13 +36,12 @@ from ...core.session import SessionState
 from ...core.timers import backoff
 from ..outbox.outbox import Outbox
 from .adapters import Inbound, consult, hand_over
-from .envelopes import HOP_BUDGET, Draft, as_recorded, is_for, lasting_refusal, refused, write_receipt
+from .envelopes import HOP_BUDGET, Draft, is_for, lasting_refusal, refused
 from .flights import Flights
 from .holds import LAPSED, Holds
 from .notices import MOST_SUBSCRIPTIONS, Notices
 from .receivers import LocalReceiver, OutsideReceiver, Receiver
-from .resolution import Viewpoint, resolve
-from .roster import Roster, is_reachable, key_at
+from .roster import Roster, Viewpoint, is_reachable, key_at, resolve
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ import attrs
 from coordinator_storage.codec import from_json, from_text, to_json
 from coordinator_storage.completions.checks import clean_intent, harmless_flaws
 from coordinator_storage.completions.ledger import DispatchLedger
+from coordinator_storage.completions.plans import place_of, workspace_of
 from coordinator_storage.completions.records import (
     CompletionAppliedReceipt,
     CompletionDispatchSeed,
@@ -31,7 +32,6 @@ from ...core.commands import Reading
 from ...core.session import SessionState
 from ..outbox.outbox import Outbox
 from .dispatching import notice_request
-from .plans import place_of, workspace_of
 from .polling import Poller
 from .providers import KnownProviders
 

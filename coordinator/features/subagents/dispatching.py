@@ -15,6 +15,7 @@ import attrs
 
 from coordinator_storage.codec import from_text, to_json, to_text
 from coordinator_storage.completions.ledger import SUMMARY_BYTES, DispatchLedger, publication_row
+from coordinator_storage.completions.plans import Plan, Task, mode_of, place_of, plan_of, workspace_of
 from coordinator_storage.completions.records import (
     CompletionDispatchSeed,
     CompletionIntent,
@@ -53,7 +54,6 @@ from ...core.attempt import Attempt
 from ...core.commands import Addition, Ending, Reading, get, look, query
 from ...core.session import SessionState
 from ..outbox.outbox import Outbox
-from .plans import Plan, Task, mode_of, place_of, plan_of, workspace_of
 from .providers import KnownProviders
 from .stopping import Stopper
 

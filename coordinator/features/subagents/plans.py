@@ -2,19 +2,13 @@
 
 import graphlib
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import Literal
 
 import attrs
 
-from coordinator_storage.codec import from_text
 from coordinator_storage.completions.records import CompletionOutcome, Mode
-from coordinator_storage.completions.tables import DispatchRow
 from coordinator_storage.errors import InvalidInput
-from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.inputs import clean_message, message_to_json
 from coordinator_storage.submissions.records import Message, Settlement
-from coordinator_storage.turns.calls import derive_id
 from coordinator_storage.values import Json, check_name
 
 from ...settings import Settings
@@ -70,62 +64,6 @@ class Dispatch:
     tasks: tuple[ChildTask, ...]
 
 
-@attrs.frozen
-class Task:
-    name: str
-    agent: str
-    after: tuple[str, ...]
-    submission_id: str
-    session_key: str
-
-
-@attrs.frozen(kw_only=True)
-class Plan:
-    """A dispatch's tasks, and all that they inherit from the turn that began it."""
-
-    tasks: tuple[Task, ...]
-    parent_key: str
-    submission_id: str
-    call_id: str | None
-    """The wait that takes the result. With none, the target gets a notice."""
-    target_place: str
-    root_key: str
-    depth: int
-    tenant: str | None
-    hop_count: int
-    reply_to: Json
-    root_route: Json
-    callers: tuple[str, ...]
-    """The sessions whose turns wait, one on the next, for these tasks."""
-
-    def task(self, name: str) -> Task:
-        return next(task for task in self.tasks if task.name == name)
-
-
-@lru_cache(maxsize=16)
-def _parse_plan(text: str) -> Plan:
-    """Every task of a dispatch reads its plan, which grows with the number of tasks."""
-    return from_text(text, Plan)
-
-
-def plan_of(dispatch: DispatchRow) -> Plan:
-    return _parse_plan(dispatch.plan or "")
-
-
-def workspace_of(tenant: str | None) -> str:
-    """The completion contract's name for a tenant."""
-    return tenant or "default"
-
-
-def place_of(session: SessionRow) -> str:
-    """A session's place in its tree. A child's instance id is its parent's place, a dot, and more.
-
-    So all that descends from a session is one range of keys. A root's place changes with its
-    generation, so that nothing owed to a deleted session reaches its successor.
-    """
-    return session.id if session.parent_key else derive_id(session.session_key, str(session.generation))[:16]
-
-
 def check_subtasks(subtasks: Sequence[Subtask], depth: int, settings: Settings) -> list[dict[str, Json]]:
     """Return the subtasks as clean JSON, or refuse them all."""
     if not 1 <= len(subtasks) <= MOST_TASKS:
@@ -171,11 +109,3 @@ def _check_graph(graph: dict[str, list[str]]) -> None:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         raise InvalidInput(f"the subtasks form a cycle: {' -> '.join(map(repr, error.args[1]))}") from None
-
-
-def mode_of(tasks: Sequence[Task]) -> Literal["single", "parallel", "chain", "graph"]:
-    links = [other for task in tasks for other in task.after]
-    if not links:
-        return "single" if len(tasks) == 1 else "parallel"
-    is_line = all(len(task.after) <= 1 for task in tasks) and len(set(links)) == len(links) == len(tasks) - 1
-    return "chain" if is_line else "graph"

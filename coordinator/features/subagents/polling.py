@@ -17,12 +17,13 @@ from typing import TypeAlias
 
 import trio
 
+from coordinator_storage.completions.plans import workspace_of
 from coordinator_storage.completions.records import CompletionProvider, CompletionTarget
-from coordinator_storage.journal import Condition, Query
+from coordinator_storage.journal import Query
+from coordinator_storage.sessions.listing import list_by_tenant
 from coordinator_storage.sessions.tables import SESSIONS, SessionRow
 
 from ...actors.engine import Engine
-from .plans import workspace_of
 from .providers import KnownProviders
 
 _Ask: TypeAlias = tuple[CompletionProvider, CompletionTarget]
@@ -83,29 +84,10 @@ class Poller:
         last: SessionRow | None = None
         while True:
             providers = await self._until_any(self._providers.with_unknown_targets)
-            page = await self._existing_after(last)
+            page = await list_by_tenant(self._engine.journal, last)
             last = page[-1] if len(page) == self._page_rows else None
             await self._ask_about(page, providers)
             await trio.sleep(_PAGES_APART_SECONDS)
-
-    async def _existing_after(self, last: SessionRow | None) -> list[SessionRow]:
-        """The index by tenant holds no deleted session. Null does not compare, so it has its own read."""
-
-        async def read(limit: int, order: tuple[str, ...], *where: Condition) -> list[SessionRow]:
-            where = (("deleted_at", "is", None), *where)
-            query = Query(SESSIONS, where, order, limit=limit, index="sessions_by_tenant")
-            return await self._engine.journal.select(query)
-
-        page, position = [], ("", "")
-        if last is None or last.tenant is None:
-            after: Condition = ("session_key", ">", last.session_key if last else "")
-            page = await read(self._page_rows, SESSIONS.key, ("tenant", "is", None), after)
-        else:
-            position = (last.tenant, last.session_key)
-        if room := self._page_rows - len(page):
-            order = ("tenant", "session_key")
-            page += await read(room, order, ("tenant", "is not", None), (order, ">", position))
-        return page
 
     @trio.lowlevel.enable_ki_protection
     async def _poll_deleted(self) -> None:

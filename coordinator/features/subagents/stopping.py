@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TypeVar
 
 import attrs
 
 from coordinator_storage.codec import to_text
 from coordinator_storage.completions.ledger import DispatchLedger
-from coordinator_storage.completions.retention import has_needed_result
+from coordinator_storage.completions.plans import among_descendants, below, place_of, plan_of
+from coordinator_storage.completions.results import has_needed_result
 from coordinator_storage.completions.tables import DISPATCHES, TASK_MESSAGES, DispatchRow, owed
 from coordinator_storage.errors import Busy
 from coordinator_storage.journal import Lookup, Query, Transaction
 from coordinator_storage.sessions.tables import SESSIONS, SessionRow
-from coordinator_storage.submissions.inputs import escape
 from coordinator_storage.submissions.tables import SUBMISSIONS, SubmissionRow, unsettled
 
 from ...actors.engine import Deliverer, Engine, Feature
@@ -21,26 +20,6 @@ from ...core.commands import Addition, Reading, look, query
 from ...core.removal import abort_session, delete_session
 from ...core.session import SessionState
 from ..outbox.outbox import Outbox
-from .plans import place_of, plan_of
-
-R = TypeVar("R")
-
-
-def below(place: str) -> Query[DispatchRow]:
-    """The dispatches still owed that were begun at this place in a tree, or under it."""
-    return Query(
-        DISPATCHES,
-        [("closed_at", "is", None), ("owner", ">=", place), ("owner", "<", f"{place}/")],
-        ("dispatch_id",),
-        index="dispatches_by_owner",
-    )
-
-
-def among_descendants(query: Query[R], place: str, agent: str) -> Query[R]:
-    """Narrow a query to that agent's sessions under this place in a tree."""
-    prefix = f"agent:{escape(agent)}:{place}"
-    query.where = [*query.where, ("session_key", ">", f"{prefix}."), ("session_key", "<", f"{prefix}/")]
-    return query
 
 
 def delete_on_request(session: SessionState, tx: Transaction) -> Reading[None]:

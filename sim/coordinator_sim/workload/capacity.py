@@ -15,7 +15,7 @@ from coordinator import Agent, Closed, Turn, Unavailable
 
 from ..clock import sleep
 from ..determinism import log_uniform
-from ..machine import Life, current_life
+from ..machine import Boot, current_boot
 from .feature import Feature, Settings
 
 _LIMITED, _UNLIMITED = "limited", "unlimited"
@@ -32,7 +32,7 @@ class Capacity(Feature):
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
         self._agent_limit = source.choice((1, 1, 2))
-        self._working: dict[Turn, Life | None] = {}
+        self._working: dict[Turn, Boot | None] = {}
 
     def agents(self) -> Iterable[Agent]:
         return [Agent(_LIMITED, self._handle, max_running=self._agent_limit), Agent(_UNLIMITED, self._handle)]
@@ -74,7 +74,7 @@ class Capacity(Feature):
                 await self._outlast_lease(turn)
 
     async def _work(self, turn: Turn) -> None:
-        self._working[turn] = current_life.get()
+        self._working[turn] = current_boot.get()
         try:
             self._check_slots()
             await sleep(log_uniform(self.random, 0.05, 0.5))
@@ -84,8 +84,8 @@ class Capacity(Feature):
     def _check_slots(self) -> None:
         agents = [
             turn.session.agent
-            for turn, life in self._working.items()
-            if life is not None and life.is_alive and turn.cancel_reason is None
+            for turn, boot in self._working.items()
+            if boot is not None and boot.is_alive and turn.cancel_reason is None
         ]
         for whose, working, limit, branch in (
             ("the coordinator's", len(agents), self.settings.max_running, "all slots in use"),

@@ -53,9 +53,9 @@ class Settings:
 
 
 class Feature:
-    """Agents, the clients that use them, and the checks on both. One instance lives through a whole run.
+    """Agents, the clients that use them, and the checks on both. One instance lasts through a whole run.
 
-    Handlers of a crashed life still unwind. What they see must not be recorded: guard that with
+    Handlers of a crashed boot still unwind. What they see must not be recorded: guard that with
     `machine.is_alive()`. `world.require`, `world.reached` and `effect` guard themselves.
     """
 
@@ -75,7 +75,7 @@ class Feature:
         self.settings = settings
         self.random = source
 
-    # Called afresh for each life of the process.
+    # Called afresh for each boot of the process.
 
     def agents(self) -> Iterable[Agent]:
         return ()

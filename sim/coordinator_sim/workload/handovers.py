@@ -22,7 +22,7 @@ _LATER_SECONDS = 5.0
 
 
 class Handovers(Feature):
-    """A part of `BareStore`, since only one client at a time may give a life to the store."""
+    """A part of `BareStore`, since only one client at a time may give a boot to the store."""
 
     branches: ClassVar[tuple[str, ...]] = (
         "store deleted a delayed message",

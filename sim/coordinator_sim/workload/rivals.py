@@ -1,4 +1,4 @@
-"""Lives in which the `.lock` file is deleted, and a second owner opens the database beside the first."""
+"""Boots in which the `.lock` file is deleted, and a second owner opens the database beside the first."""
 
 import random
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import trio
 from coordinator import Agent, Message, Turn
 from coordinator_storage import Store, SubmissionInput, Unavailable, open_store
 
-from ..machine import current_life, is_alive
+from ..machine import current_boot, is_alive
 from .feature import Feature, Settings
 
 _AGENT = "contested"
@@ -36,22 +36,22 @@ class Rivals(Feature):
     async def drive(self) -> None:
         if self.chance(self.share_of_seeds):
             await self.idle(0.4)
-            await self.world.run_store(self._live, kill=self.chance(0.5))
+            await self.world.run_store(self._run_boot, kill=self.chance(0.5))
         for id in self._admitted:
             await self.settlement(id)
 
-    async def _live(self, first: Store) -> None:
-        life = current_life.get()
-        if life is None:
+    async def _run_boot(self, first: Store) -> None:
+        boot = current_boot.get()
+        if boot is None:
             raise RuntimeError("a store is open outside the simulated process")
         environment = (await first._source()).environment
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_admitting, first)
             await trio.sleep(self.random.uniform(0, 0.1))
-            life.mount.delete_lock_file()
+            boot.mount.delete_lock_file()
             # A commit of the first owner's may come between the rival's read and its own first commit.
             with suppress(Unavailable):
-                async with open_store(life.mount.path, environment=environment) as rival:
+                async with open_store(boot.mount.path, environment=environment) as rival:
                     self._rival_is_open = True
                     self.world.reached("a rival took over")
                     for _ in range(3):

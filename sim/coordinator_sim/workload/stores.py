@@ -1,4 +1,4 @@
-"""Lives that drive the bare store and stop half-way, leaving rows that a coordinator must finish."""
+"""Boots that drive the bare store and stop half-way, leaving rows that a coordinator must finish."""
 
 import random
 from collections.abc import Iterable
@@ -59,7 +59,7 @@ class BareStore(Handovers):
             await self.idle(0.4)
             if self.chance(0.5):
                 await self.world.hub.session(_AGENT, "0").send("through the hub")
-            await self.world.run_store(self._live, kill=self.chance(0.7))
+            await self.world.run_store(self._run_boot, kill=self.chance(0.7))
         await super().drive()
         for id in self._admitted:
             if settlement := await self.settlement(id):
@@ -70,7 +70,7 @@ class BareStore(Handovers):
         self._ids_made += 1
         return f"bare-{self._ids_made}"
 
-    async def _live(self, store: Store) -> None:
+    async def _run_boot(self, store: Store) -> None:
         submissions = store.submissions
         for _ in range(self.some(2, 6)):
             await self._admit(submissions)

@@ -5,6 +5,7 @@ returned them, and its caller submits with no await in between.
 """
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 import attrs
 
@@ -13,8 +14,10 @@ from ..errors import Conflict
 from ..journal import Query, Transaction
 from .addresses import Address
 from .records import (
+    DeliveryOutcome,
     DeliveryRecord,
     DirectoryEntry,
+    Envelope,
     HeldMessageRecord,
     IdleSubscriptionRecord,
     NameLeaseRecord,
@@ -36,6 +39,7 @@ from .tables import (
     LeaseRow,
     PastLeaseRow,
     SubscriptionRow,
+    from_us,
     holder_of,
     to_us,
 )
@@ -174,3 +178,35 @@ def release_names(tx: Transaction, leases: Iterable[LeaseRow], released_us: int)
         if row.released_us is None:
             row.released_us, row.verify_at_open = released_us, None
             tx.put(LEASES, row)
+
+
+def moment_of(tx: Transaction) -> datetime:
+    return from_us(tx.now * 1000)
+
+
+def as_recorded(envelope: Envelope, known: DeliveryRow | None) -> Envelope:
+    """A program that drives the store may put the generation that it resolved in the record alone."""
+    if known is None or envelope.to_generation:
+        return envelope
+    return attrs.evolve(envelope, to_generation=known.to_generation)
+
+
+def delivery_record(
+    tx: Transaction, envelope: Envelope, outcome: DeliveryOutcome | None, claimed_by: str | None
+) -> DeliveryRecord:
+    return DeliveryRecord(
+        message_id=envelope.message_id,
+        message=envelope,
+        to_generation=envelope.to_generation,
+        claimed_by=claimed_by,
+        outcome=outcome,
+        updated_at=moment_of(tx),
+    )
+
+
+def write_receipt(
+    tx: Transaction, envelope: Envelope, outcome: DeliveryOutcome, claimed_by: str | None = None
+) -> DeliveryOutcome:
+    outcome = attrs.evolve(outcome, message_id=envelope.message_id)
+    put_delivery(tx, delivery_record(tx, envelope, outcome, claimed_by))
+    return outcome

@@ -1,24 +1,24 @@
 """Dropping old receipts and released names, a page to a commit."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..journal import Condition, Journal, Lookup, Query, Table
 from .tables import DELIVERIES, HOLDS, LEASES, PAST_LEASES
+
+_DAY_MS = 24 * 3_600_000
+RECEIPTS_KEPT_MS = 30 * _DAY_MS
+NAMES_KEPT_MS = 7 * _DAY_MS
 
 
 async def prune_receipts(journal: Journal, before_us: int) -> int:
     """A claim without a receipt stays, and so does the receipt of a message that is still held."""
     order = ("receipted_us", "message_id")
     old: list[Condition] = [("receipted_us", "is not", None), ("receipted_us", "<", before_us)]
-    after: Sequence[Condition] = ()
-    size, dropped = journal.environment.tuning.page_rows, 0
+    query: Query[Any] = Query(DELIVERIES, old, order, index="deliveries_by_age", columns=order)
+    page: list[Any] = []
+    dropped = 0
     await journal.flush()
-    while True:
-        query = Query(DELIVERIES, [*old, *after], order, limit=size, index="deliveries_by_age", columns=order)
-        page: list[Any] = await journal.select(query)
-        if not page:
-            return dropped
+    while page := await journal.next_page(query, page):
         ids = [message_id for _, message_id in page]
         holds, *current = await journal.look(
             Query(HOLDS, [("message_id", "in", ids)], index="holds_by_id"),
@@ -31,7 +31,7 @@ async def prune_receipts(journal: Journal, before_us: int) -> int:
                 tx.delete(DELIVERIES, row.message_id)
         dropped += len(tx.changes)
         await journal.commit(tx)
-        after = [(order, ">", tuple(page[-1]))]
+    return dropped
 
 
 async def prune_leases(journal: Journal, before_us: int) -> int:
@@ -54,3 +54,9 @@ async def _prune_released(journal: Journal, table: Table[Any], index: str, befor
         dropped += len(tx.changes)
         await journal.commit(tx)
     return dropped
+
+
+async def prune_directory(journal: Journal) -> None:
+    now = journal.environment.now_ms()
+    await prune_receipts(journal, (now - RECEIPTS_KEPT_MS) * 1000)
+    await prune_leases(journal, (now - NAMES_KEPT_MS) * 1000)

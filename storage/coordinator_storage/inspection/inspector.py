@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from ..errors import NotFound
-from ..journal import Condition, Journal, JournalSource, Query
+from ..journal import Condition, Journal, JournalSource, Query, beginning_with
 from ..sessions.history import check_kinds, read_history
 from ..sessions.tables import HISTORY, SESSIONS
 from ..submissions.inputs import escape, split_session_key
@@ -37,7 +37,7 @@ class Inspector:
         journal = await self._source()
         owner = await find_owner(journal)
         prefix = "agent:" if agent is None else f"agent:{escape(check_text(agent, 'agent'))}:"
-        where: list[Condition] = [("session_key", ">", prefix), ("session_key", "<", f"{prefix[:-1]};")]
+        where = beginning_with("session_key", prefix)
         source = heads(journal) if busy else rows(journal, Query(SESSIONS, where, SESSIONS.key))
         async for row in source:
             if row.session_key.startswith(prefix) and (

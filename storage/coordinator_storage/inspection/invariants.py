@@ -11,7 +11,7 @@ import attrs
 
 from ..completions.tables import DISPATCHES, TASK_MESSAGES, TaskMessageRow
 from ..directory.tables import HELD_ENVELOPES, HOLDS, HeldEnvelopeRow, HoldRow
-from ..journal import Condition, Query, Table
+from ..journal import Condition, Query, Table, beginning_with
 from ..outbox.items import ITEM_BODIES, ITEMS, ItemBodyRow, ItemRow
 from ..sessions.tables import (
     DELAYED,
@@ -176,8 +176,7 @@ def _session(row: SessionRow) -> Iterator[Expectation]:
 
 
 def _instance(row: InstanceRow) -> Iterator[Expectation]:
-    prefix = session_key(row.agent, row.id, "")
-    where: list[Condition] = [("session_key", ">", prefix), ("session_key", "<", f"{prefix[:-1]};")]
+    where = beginning_with("session_key", session_key(row.agent, row.id, ""))
     yield from _json(row, "initial_data")
     yield _counted(
         "session", "sessions", row.session_count, Query(SESSIONS, [*where, ("deleted_at", "is", None)])

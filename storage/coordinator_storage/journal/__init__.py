@@ -4,7 +4,7 @@ from .backend import Backend
 from .changes import Batch, Transaction
 from .journal import Journal, JournalSource
 from .opening import Database, open_backend
-from .tables import Condition, Index, Lookup, Query, Row, Schema, Table
+from .tables import Condition, Index, Lookup, Query, Row, Schema, Table, beginning_with
 
 __all__ = [
     "Backend",
@@ -20,5 +20,6 @@ __all__ = [
     "Schema",
     "Table",
     "Transaction",
+    "beginning_with",
     "open_backend",
 ]

@@ -18,7 +18,7 @@ from ..errors import Closed, CoordinatorError, InvalidInput, Unavailable
 from ..loops import Future, checkpoint, runs_on_trio
 from .backend import Backend
 from .changes import Batch, Transaction
-from .tables import Condition, Lookup, Query, Read, Table, Values
+from .tables import Lookup, Query, Read, Table, Values
 
 R = TypeVar("R")
 
@@ -165,18 +165,22 @@ class Journal:
     async def select(self, query: Query[R]) -> list[R]:
         return (await self.read(query))[0]
 
-    async def select_all(self, query: Query[R]) -> list[R]:
-        """Like `select`, a page at a time. The query's order must be unique among its rows."""
-        rows: list[R] = []
-        size = self.environment.tuning.page_rows
-        after: tuple[Condition, ...] = ()
-        while True:
-            page = await self.select(attrs.evolve(query, where=(*query.where, *after), limit=size))
-            rows += page
+    async def next_page(self, query: Query[R], page: Sequence[R] = ()) -> list[R]:
+        """The query's first page, or the one after `page`. Its order must be unique among its rows."""
+        size, where = self.environment.tuning.page_rows, query.where
+        if page:
             if len(page) < size:
-                return rows
-            after = ((query.order, "<" if query.descending else ">", query.position_of(page[-1])),)
+                return []
+            where = (*where, (query.order, "<" if query.descending else ">", query.position_of(page[-1])))
             await checkpoint()
+        return await self.select(attrs.evolve(query, where=where, limit=size))
+
+    async def select_all(self, query: Query[R]) -> list[R]:
+        rows: list[R] = []
+        page: list[R] = []
+        while page := await self.next_page(query, page):
+            rows += page
+        return rows
 
     @runs_on_trio
     async def backup(self, path: str | os.PathLike[str]) -> None:

@@ -153,6 +153,11 @@ class Lookup(Generic[R]):
 Read: TypeAlias = Query[Any] | Lookup[Any]
 
 
+def beginning_with(column: str, prefix: str) -> list[Condition]:
+    """`prefix` ends in a separator, such as a colon or a dot."""
+    return [(column, ">=", prefix), (column, "<", prefix[:-1] + chr(ord(prefix[-1]) + 1))]
+
+
 def as_query(read: Read) -> Query[Any]:
     return Query(read.table, read.table.having_key(read.key)) if isinstance(read, Lookup) else read
 

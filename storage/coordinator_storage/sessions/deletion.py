@@ -1,7 +1,7 @@
 """Removing settled and delayed submissions, with all that is stored under their ids."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..journal import Condition, Journal, Query, Table, Transaction
 from ..submissions.tables import MARKERS, PAYLOADS, RECEIPTS, SUBMISSIONS, ReceiptRow
@@ -23,29 +23,6 @@ async def list_for_deletion(journal: Journal, session_key: str) -> list[Any]:
             columns=("submission_id", "kind", "accepted_at", "sequence"),
         )
     )
-
-
-class Aged(NamedTuple):
-    submission_id: str
-    settled_at: int | None
-    input_offset: int | None
-    settlement_offset: int | None
-    joined_into: str | None
-    origin: str | None
-
-    @property
-    def last_offset(self) -> int:
-        """That of its last entry. A bare store that settles a turn enters no settlement."""
-        return self.settlement_offset or self.input_offset or 0
-
-
-async def list_oldest(journal: Journal, session_key: str, limit: int) -> list[Aged]:
-    await journal.flush()
-    where: list[Condition] = [("session_key", "=", session_key)]
-    oldest: Query[Any] = Query(
-        SUBMISSIONS, where, ("sequence",), limit=limit, index="submissions_by_session", columns=Aged._fields
-    )
-    return [Aged(*row) for row in await journal.select(oldest)]
 
 
 def drop_submissions(tx: Transaction, submission_ids: Sequence[str]) -> None:

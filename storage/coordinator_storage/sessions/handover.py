@@ -1,14 +1,14 @@
-"""What the bare store must do when it settles a submission that a coordinator began or admitted.
+"""Work that passes between the bare store and a coordinator.
 
 In a coordinator, features add rows to the settlement's own commit: they withdraw the turn's waits,
 publish a subtask's result and acknowledge a notice. The store has no features. So it withdraws the
 waits itself, and leaves the rest as an outbox item, which the next coordinator delivers.
 """
 
-from ..journal import Journal, Transaction
+from ..journal import Journal, Query, Transaction
 from ..outbox.items import ITEM_BODIES, ITEMS, ItemBodyRow, ItemRow
 from ..submissions.sequence import Sequence
-from ..submissions.tables import SubmissionRow
+from ..submissions.tables import MARKERS, SubmissionRow
 from ..turns.calls import CALLS, waiting
 from ..values import dumps, loads, loads_optional
 
@@ -30,3 +30,15 @@ async def hand_over(journal: Journal, tx: Transaction, sequence: Sequence, row: 
         body = {"session": key, "args": [row.submission_id, *dispatch_ids]}
         tx.put(ITEM_BODIES, ItemBodyRow(item_id, dumps(body)))
         tx.put(ITEMS, ItemRow(item_id, sequence.next(tx), "settled", key, None, key, None, tx.now))
+
+
+async def drop_stray_markers(journal: Journal, running: list[SubmissionRow]) -> None:
+    """A coordinator removes a marker with its attempt, but a program that drives the store may not."""
+    in_use = {(row.submission_id, row.attempt_id) for row in running}
+    markers = await journal.select_all(Query(MARKERS, order=MARKERS.key))
+    tx = journal.begin()
+    for marker in markers:
+        if (marker.submission_id, marker.attempt_id) not in in_use:
+            journal.environment.reached("recovery.stray_marker")
+            tx.delete(MARKERS, marker.submission_id, marker.attempt_id)
+    journal.submit(tx)

@@ -1,10 +1,13 @@
-"""Whole records, put together from a submission's row, its payload and the row that it joined."""
+"""Reading submissions: whole records, from a row, its payload and the row that it joined; and the heads."""
 
 from collections.abc import Sequence
 
+import attrs
+
 from ..journal import Journal, Lookup
+from ..loops import checkpoint
 from .records import Settlement, Submission, SubmissionInput
-from .tables import PAYLOADS, SUBMISSIONS, SubmissionRow, read_input, settlement_of, submission_of
+from .tables import PAYLOADS, SUBMISSIONS, SubmissionRow, read_input, settlement_of, submission_of, unsettled
 
 
 async def read_inputs(journal: Journal, rows: Sequence[SubmissionRow]) -> list[SubmissionInput | None]:
@@ -29,3 +32,20 @@ async def read_settlement(journal: Journal, row: SubmissionRow) -> Settlement | 
 async def read_submission(journal: Journal, row: SubmissionRow) -> Submission:
     (input,) = await read_inputs(journal, [row])
     return submission_of(row, input, await _row_with_result(journal, row))
+
+
+async def read_heads(journal: Journal) -> list[SubmissionRow]:
+    """Each session's oldest unsettled row, in admission order.
+
+    Each read starts at the next session, and is sized by how many the last one found. So the cost follows
+    the number of busy sessions, whatever their backlogs.
+    """
+    heads: list[SubmissionRow] = []
+    query = attrs.evolve(unsettled(), limit=1)
+    while rows := await journal.select(query):
+        found = {row.session_key: row for row in reversed(rows)}
+        heads += found.values()
+        query.where = [*unsettled().where, ("session_key", ">", rows[-1].session_key)]
+        query.limit = min(2 * len(found), journal.environment.tuning.page_rows)
+        await checkpoint()
+    return sorted(heads, key=lambda row: row.sequence)

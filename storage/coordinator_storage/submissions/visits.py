@@ -5,28 +5,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeAlias
 
-import attrs
 import trio
 
-from ..errors import InvalidInput
 from ..journal import Journal, JournalSource, Transaction
-from ..values import utf8_size
+from ..values import check_text
 from .ledger import UNREADABLE, SubmissionLedger, Verdict
-from .reading import read_inputs
+from .reading import read_heads, read_inputs
 from .records import AttemptRef, Submission
 from .sequence import Sequence
 from .tables import SUBMISSIONS, SubmissionRow, submission_of, unsettled
 
 OnSettle: TypeAlias = Callable[[Journal, Transaction, Sequence, SubmissionRow], Awaitable[None]]
 """Adds to the transaction that settles a row."""
-
-
-def check_text(value: object, what: str) -> str:
-    """Return `value` if it can be looked up or stored. Unlike a name, it may be empty or long."""
-    if not isinstance(value, str):
-        raise InvalidInput(f"{what} must be a string, not {type(value).__name__}")
-    utf8_size(value, what)
-    return value
 
 
 class Visit:
@@ -86,12 +76,12 @@ class Visit:
         return ledger, ledger.owned(attempt.submission_id, attempt.attempt_id, or_reserved=or_reserved)
 
     async def attached(
-        self, host: AttemptRef, submission_id: str, status: str
+        self, attempt: AttemptRef, submission_id: str, status: str
     ) -> tuple[SubmissionLedger, SubmissionRow | None]:
-        """The row, if it has that status and the attempt owns its host."""
-        ledger, host_row = await self.owned(host, or_reserved=status == "joined")
+        """The row, if it has that status and the attempt owns the row that it joins."""
+        ledger, running = await self.owned(attempt, or_reserved=status == "joined")
         row = ledger.attached.get(submission_id)
-        return ledger, row if host_row and row and row.status == status else None
+        return ledger, row if running and row and row.status == status else None
 
     async def settle(self, ledger: SubmissionLedger, row: SubmissionRow, verdict: Verdict) -> None:
         for settled in ledger.settle(self.tx, row, verdict):
@@ -100,22 +90,8 @@ class Visit:
     # Lists
 
     async def heads(self) -> list[SubmissionRow]:
-        """Each session's oldest unsettled row, which is its host if it has one, in admission order.
-
-        Each read starts at the next session, and is sized by how many the last one found. So the
-        cost follows the number of busy sessions, whatever their backlogs.
-        """
         await self.journal.flush()
-        everything = unsettled()
-        heads: list[SubmissionRow] = []
-        query = attrs.evolve(everything, limit=1)
-        while rows := await self.journal.select(query):
-            found = {row.session_key: row for row in reversed(rows)}
-            heads += found.values()
-            query.where = [*everything.where, ("session_key", ">", rows[-1].session_key)]
-            query.limit = min(2 * len(found), self.journal.environment.tuning.page_rows)
-            await trio.lowlevel.checkpoint()
-        return sorted(heads, key=lambda row: row.sequence)
+        return await read_heads(self.journal)
 
     async def records(self, rows: list[SubmissionRow]) -> list[Submission]:
         """The records of unsettled rows, less those found unreadable, which are settled as failed."""

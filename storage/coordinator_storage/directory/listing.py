@@ -1,4 +1,4 @@
-"""Listing the directory by address, from any address on, with no index on addresses.
+"""Listing sessions by address, from any address on, with no index on addresses.
 
 A session's address is its key, escaped. That keeps the order of keys in all but one respect: a colon
 becomes `%3A`, and so moves from after `9` to just after `%`. So the keys that share a prefix fall into
@@ -9,24 +9,17 @@ A range that fits in a page is sorted in memory. In one that does not, the page 
 each next character but its last. We sort those, and divide the keys of the last in the same way.
 """
 
-import heapq
-from itertools import islice
-from operator import attrgetter
 from typing import Any, NamedTuple
 
-from coordinator_storage.directory.addresses import Address
-from coordinator_storage.directory.records import DirectoryEntry
-from coordinator_storage.journal import Condition, Journal, Lookup, Query
-from coordinator_storage.loops import checkpoint, for_each
-from coordinator_storage.sessions.tables import SESSIONS
-from coordinator_storage.submissions.inputs import escape
-
-from .roster import Roster
+from ..journal import Condition, Journal, Lookup, Query
+from ..loops import checkpoint
+from ..sessions.tables import SESSIONS, SessionRow
+from ..submissions.inputs import escape
+from .addresses import Address
 
 _NEXT_CHARACTERS = (("", "&"), (":", ";"), ("&", ":"), (";", None))
 _DEEPEST_START = 256
 """A walk starts at this much of `after`, and reads past what lies between. Its stack grows as the square."""
-_address = attrgetter("address")
 
 
 class _Range(NamedTuple):
@@ -85,12 +78,12 @@ class _Walk:
         return sorted(keys, key=escape)
 
 
-async def list_entries(
-    journal: Journal, roster: Roster, tenant: str | None, owner_id: str | None, after: str, limit: int | None
-) -> list[DirectoryEntry]:
-    """A tenant's sessions and outside runtimes, and the children of one, whose addresses follow `after`."""
+async def list_by_address(
+    journal: Journal, tenant: str | None, owner_id: str | None, after: str, limit: int | None
+) -> list[SessionRow]:
+    """A tenant's sessions, and the children of one, whose addresses follow `after`. It may pass `limit`."""
     await journal.flush()
-    own: list[DirectoryEntry] = []
+    own: list[SessionRow] = []
     for root_key in dict.fromkeys([owner_id, None]):  # `agent:` comes before `session:`.
         start = str(Address(session_id="") if root_key is None else Address(session_id=root_key, child_id=""))
         if after.startswith(start):
@@ -104,17 +97,6 @@ async def list_entries(
             keys = await walk.next_keys()
             found = await journal.read(*(Lookup(SESSIONS, (key,)) for key in keys)) if keys else []
             # Since the keys were read, a session may have been deleted, and made again for another tenant.
-            rows = (row for rows in found for row in rows if row.deleted_at is None and row.tenant == tenant)
-            own += map(roster.entry_of, rows)
+            own += (row for rows in found for row in rows if row.deleted_at is None and row.tenant == tenant)
             await checkpoint()
-
-    size, runs = journal.environment.tuning.page_rows, [own]
-    outside = list(roster.outside.values())
-    for first in range(0, len(outside), size):
-        seen = (it for it in outside[first : first + size] if it.tenant == tenant and it.address > after)
-        listed = (it for it in seen if it.object_kind == "session" or it.parsed.session_id == owner_id)
-        runs.append(sorted(listed, key=_address))
-        await checkpoint()
-    entries: list[DirectoryEntry] = []
-    await for_each(islice(heapq.merge(*runs, key=_address), limit), entries.append)
-    return entries
+    return own
