@@ -67,7 +67,10 @@ class Uses:
         return self._free
 
     def claim(self, use: int) -> CallRow | None:
-        self._claimed[use] = None
+        if use == self.lowest:
+            self.lowest += 1
+        else:
+            self._claimed[use] = None
         self.highest = max(self.highest, use)
         self._advance()
         return self.records.pop(use, None)

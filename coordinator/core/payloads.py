@@ -36,6 +36,8 @@ class PayloadCache:
         if row.submission_id in self._inputs:
             del self._inputs[row.submission_id]
             self._size -= row.payload_size
+            if not self._inputs:
+                self._inputs.clear()  # That frees its table.
 
     def trim(self) -> None:
         """Let go of an oversized head, which was kept in the hope that it would start at once."""

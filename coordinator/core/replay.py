@@ -88,8 +88,11 @@ class Replay:
 
     def open_frame(self, step: Call | None, spent: dict[str, int] | None = None) -> Frame:
         """Begin the handler, or a try of `step`. `spent` are the uses of the tries before it."""
-        place = step.row.path if step else ""
-        frame = self._frames[place] = Frame(step, self._places.setdefault(place, {}), self._clock())
+        if step is None:
+            frame = Frame(None, self._places.pop("", {}), self._clock())
+        else:
+            uses = self._places.setdefault(step.row.path, {})
+            frame = self._frames[step.row.path] = Frame(step, uses, self._clock())
         for name, use in spent.items() if spent else ():
             frame.uses.setdefault(name, Uses()).skip_to(use)
         if self._outlines or self.cancellation:
@@ -274,7 +277,7 @@ class Replay:
                 wait.position,
                 wait.calls_begun,
             )
-            frame = self._frames.get(wait.place)
+            frame = self._frames.get(wait.place) if wait.place else self.root
             if frame is not None and frame.is_concurrent and outline.has_ended:
                 frame.follow([outline])
 

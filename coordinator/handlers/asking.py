@@ -1,7 +1,7 @@
 """`turn.ask`: putting a question to somebody, and getting the answer as a type."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Awaitable
 
 from coordinator_storage.codec import to_json
 from coordinator_storage.errors import InvalidInput
@@ -9,7 +9,7 @@ from coordinator_storage.journal import Transaction
 from coordinator_storage.submissions.inputs import route_from_json
 from coordinator_storage.submissions.records import Route
 from coordinator_storage.turns.calls import CallRow, question_of
-from coordinator_storage.values import Json, clean_json, dumps, json_deep_equal, loads_optional
+from coordinator_storage.values import ABSENT, Json, clean_json, dumps, loads_optional
 
 from ..core.frames import Call
 from ..features.outbox.outbox import Outbox
@@ -23,53 +23,64 @@ from .steps import check_duration
 logger = logging.getLogger("coordinator")
 
 
-async def ask(
-    recorder: Recorder,
-    name: str,
-    data: Json,
-    timeout: float | None,
-    default: Json,
-    to: Route | None,
-    returns: object,
-) -> Json:
-    engine, attempt = recorder.engine, recorder.attempt
-    data = clean_json(data, "the question", engine.settings.limits)
-    seconds = None if timeout is None else max(check_duration(timeout, "timeout", attempt), 0)
-    to = None if to is None else engine.settings.route(to)
-    typed = None if returns is None else Typed(returns)
-    schema = None if typed is None else typed.schema()
+class Asking:
+    """Thousands may wait for days, so it has slots, and no closure or frame that it can spare."""
 
-    def opening(tx: Transaction, wait: CallRow) -> None:
-        users = (stored := root_route_of(attempt)) and route_from_json(stored)
-        wait.data, wait.answer_schema, wait.sequence = dumps(data), schema, engine.sequence.next(tx)
-        if to is not None and not (
-            users and json_deep_equal([to.sink, to.target], [users.sink, users.target])
-        ):
-            wait.route = dumps([to.sink, to.target])
-        if route := to or users:
-            engine.feature(Outbox).send_for(tx, wait, route, "question", to_json(question_of(wait)))
+    __slots__ = ("_data", "_recorder", "_schema", "_seconds", "_to", "_typed")
 
-    def check(answer: str, what: str) -> None:
-        if typed is not None and schema is not None:
-            check_against(schema, answer, what)  # So that a restart refuses nothing more.
-            typed.decode(answer, what)
+    def __init__(
+        self, recorder: Recorder, data: Json, timeout: float | None, to: Route | None, returns: object
+    ) -> None:
+        settings = recorder.engine.settings
+        self._recorder = recorder
+        self._data = clean_json(data, "the question", settings.limits)
+        self._seconds = (
+            None if timeout is None else max(check_duration(timeout, "timeout", recorder.attempt), 0)
+        )
+        self._to = None if to is None else settings.route(to)
+        self._typed = None if returns is None else Typed(returns)
+        self._schema = None if self._typed is None else self._typed.schema()
 
-    async def perform(call: Call) -> None:
-        has_type = typed is not None or call.row.answer_schema is not None
-        with engine.feature(Questions).expecting(call.row.call_id, check) if has_type else nullcontext():
-            await recorder.wait(call, seconds, opening)
+    def ask(self, name: str) -> Awaitable[CallRow]:
+        return self._recorder.run("ask", name, self._data, self._perform)
 
-    while True:
-        record = await recorder.run("ask", name, data, perform)
-        if record.status == "expired":
-            return default
-        if typed is None:
+    def answer_in(self, record: CallRow) -> Json:
+        """Returns `ABSENT` if the question must be asked again."""
+        if self._typed is None:
             return loads_optional(record.result)
         try:
-            return typed.decode(record.result or "null", "its answer")
+            return self._typed.decode(record.result or "null", "its answer")
         except InvalidInput:  # Only the schema had judged it, or a deploy has changed the type.
             logger.warning(
                 "question %r of submission %r has an answer that its type refuses, and is asked again",
                 record.path,
                 record.submission_id,
             )
+            return ABSENT
+
+    def _perform(self, call: Call) -> Awaitable[None]:
+        if self._typed is None and call.row.answer_schema is None:
+            return self._recorder.wait(call, self._seconds, self._open)
+        return self._wait_and_judge(call)
+
+    async def _wait_and_judge(self, call: Call) -> None:
+        with self._recorder.engine.feature(Questions).expecting(call.row.call_id, self._check):
+            await self._recorder.wait(call, self._seconds, self._open)
+
+    def _open(self, tx: Transaction, wait: CallRow) -> None:
+        engine, to = self._recorder.engine, self._to
+        users = (stored := root_route_of(self._recorder.attempt)) and route_from_json(stored)
+        wait.data, wait.answer_schema, wait.sequence = (
+            dumps(self._data),
+            self._schema,
+            engine.sequence.next(tx),
+        )
+        if to is not None and to != users:
+            wait.route = dumps([to.sink, to.target])
+        if route := to or users:
+            engine.feature(Outbox).send_for(tx, wait, route, "question", to_json(question_of(wait)))
+
+    def _check(self, answer: str, what: str) -> None:
+        if self._typed is not None and self._schema is not None:
+            check_against(self._schema, answer, what)  # So that a restart refuses nothing more.
+            self._typed.decode(answer, what)

@@ -186,7 +186,8 @@ class Recorder:
             if call.earlier is not None:
                 await self._load(call)
             try:
-                await self._finish(call, perform)
+                if await self._is_yet_to_run(call):
+                    await perform(call)
             except BaseException as error:
                 if is_cancellation(error):
                     with suppress(StaleAttempt):
@@ -200,14 +201,15 @@ class Recorder:
         finally:
             self._end(call)
 
-    async def _finish(self, call: Call, perform: Perform) -> None:
+    async def _is_yet_to_run(self, call: Call) -> bool:
+        """If so, return once it may."""
         row = call.row
         if row.status == "cancelled":
             await self._wait_to_be_cancelled(call)
         elif row.has_ended:
             self.engine.count("replayed_calls")
             self.engine.environment.reached("call.replayed")
-            return
+            return False
         await checkpoint_if_cancelled()
         if not self.replay.is_live or call.frame.is_catching_up:
             self.replay.note_unfinished()
@@ -215,7 +217,7 @@ class Recorder:
             if not (row.status == "waiting" and row.kind in WAITS):
                 await self._sequencer(call.frame).wait_until_caught_up()
                 self.replay.note_caught_up()
-        await perform(call)
+        return True
 
     async def _wait_to_be_cancelled(self, call: Call) -> None:
         """What cancelled it then, such as a timeout or the winner of a race, should do so again.

@@ -17,6 +17,7 @@ from coordinator_storage.sessions.history import Entry, read_turn_history
 from coordinator_storage.submissions.records import Message, Route
 from coordinator_storage.turns.calls import CallKind, CallRow, derive_id
 from coordinator_storage.values import (
+    ABSENT,
     Cleaner,
     Json,
     clean_json,
@@ -44,7 +45,8 @@ from ..records import Delta
 from ..session import Session
 from ..settings import check_callable
 from ..typed import Typed
-from . import asking, joins
+from . import joins
+from .asking import Asking
 from .recorder import Recorder
 from .steps import Step, check_duration
 from .threads import Threads
@@ -347,7 +349,11 @@ class Turn:
         That defaults to `reply_to`, the session's own user. With `returns`, the answer comes back as that
         type, and one that does not fit it is refused.
         """
-        return await asking.ask(self._recorder, name, data, timeout, default, to, returns)
+        asking = Asking(self._recorder, data, timeout, to, returns)
+        while (record := await asking.ask(name)).status != "expired":
+            if (answer := asking.answer_in(record)) is not ABSENT:
+                return answer
+        return default
 
     async def sleep(self, name: str, seconds: float) -> None:
         """Wait on a timer that survives restarts. The due time that was first stored stands."""

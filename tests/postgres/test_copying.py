@@ -45,7 +45,8 @@ async def fill(database):
 
 async def contents(database, **options):
     async with connected(database, schema=SCHEMA, read_only=True, **options) as backend:
-        return await backend.read([Query(table, order=table.key) for table in SCHEMA.tables])
+        found = await backend.read([Query(table) for table in SCHEMA.tables])
+    return [sorted(rows) for rows in found]
 
 
 async def test_every_row_survives_a_tour_of_both_backends(postgres_database, tmp_path):
@@ -62,7 +63,7 @@ async def test_a_target_that_has_rows_is_left_as_it_was(durable_database, tmp_pa
     await fill(tmp_path / "a.db")
     async with connected(durable_database, schema=SCHEMA) as backend:
         batch = Batch()
-        batch.rows[PAYLOADS] = {("mine",): ("mine", "{}")}
+        batch.rows[PAYLOADS] = {("mine",): ("mine", "{}", None, None)}
         await backend.commit(batch)
     before = await contents(durable_database)
     with pytest.raises(InvalidInput, match="not empty"):
@@ -140,7 +141,7 @@ async def test_pages_of_large_rows_are_short(monkeypatch):
     monkeypatch.setattr(transfer, "_PAGE_CHARACTERS", 3500)
     async with connected(":memory:", schema=SCHEMA) as backend:
         batch = Batch()
-        batch.rows[PAYLOADS] = {(str(number),): (str(number), "x" * 1000) for number in range(12)}
+        batch.rows[PAYLOADS] = {(str(number),): (str(number), "x" * 1000, None, None) for number in range(12)}
         await backend.commit(batch)
         pages = transfer.read_pages(backend.read, SCHEMA, Environment())
         assert [len(page.rows[PAYLOADS]) async for page in pages] == [1, 2, 3, 3, 3]

@@ -212,7 +212,7 @@ def test_a_refusal_of_mail_that_was_admitted_is_caught(monkeypatch):
     def take_and_deny(receiver, tx, envelope):
         outcome = take(receiver, tx, envelope)
         if outcome.status == "queued":
-            return envelopes.write_receipt(tx, envelope, envelopes.refused("it is busy"))
+            return router.write_receipt(tx, envelope, envelopes.refused("it is busy"))
         return outcome
 
     monkeypatch.setattr(LocalReceiver, "take", take_and_deny)

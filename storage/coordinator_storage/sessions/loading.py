@@ -1,5 +1,7 @@
 """Reading all that a session needs in memory. That follows its unfinished work, and never its history."""
 
+import sys
+
 from ..journal import Journal, Lookup
 from ..submissions.inputs import split_session_key
 from ..submissions.tables import SubmissionRow, unsettled
@@ -22,6 +24,7 @@ async def read_session(
         last_entry(key),
     )
     row: SessionRow = sessions[0] if sessions else SessionRow(key, agent, id, name)
+    row.session_key, row.agent, row.name = key, sys.intern(agent), sys.intern(name)  # Many stay in memory.
     ledger = SessionLedger(row, last_offset=max(row.expired_offset, last[0][0] if last else 0))
     if sessions and row.deleted_at is None:
         (ledger.instance,) = instances
