@@ -56,6 +56,10 @@ class Caller:
     def enter(self) -> None:
         self.task = current_task()
 
+    def leave(self) -> None:
+        """The task's context holds this. As a cycle, it would keep the turn until a garbage collection."""
+        self.task = None
+
     def note_delta(self, step: str) -> None:
         if step not in self.drafts:
             self.drafts += (step,)

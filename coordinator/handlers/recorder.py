@@ -90,6 +90,7 @@ class Recorder:
     def close(self) -> bool:
         """The handler has ended. On asyncio its calls can outlive it: cancel those, and say if any did."""
         self._is_closed = True
+        self.root.leave()
         for task, earlier in self._branches.values():
             # A second cancellation would cut short the cleanup that the first began.
             if task.cancelling() <= (0 if self.attempt.cancel_reason else earlier):

@@ -270,6 +270,7 @@ class Step:
             raise
         finally:
             current_caller.reset(token)
+            caller.leave()
             recorder.leave(frame)
         row.tries = row.tries if self.once else (row.tries or 0) + 1
         return value
