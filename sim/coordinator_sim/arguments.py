@@ -13,32 +13,26 @@ _Snapshot: TypeAlias = list[tuple[_Container, list[Any]]]
 _Scalar = str | int | float | None
 
 
-class TurnProxy:
-    """It stands directly before the handler, so it sees the handler's own objects on either loop."""
+class WrappedTurn(Turn):
+    """The same turn as the one that it is given, whose fields it shares, with some methods overridden."""
 
-    _turn: Turn
+    __slots__ = ("_turn",)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return Turn
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._turn, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._turn, name, value)
+    def __init__(self, turn: Turn) -> None:
+        self._turn, self.__dict__ = turn, vars(turn)
 
 
-class WatchedTurn(TurnProxy):
+class WatchedTurn(WrappedTurn):
     """A turn that calls `on_change(step, argument)` when a step ends with an argument changed.
 
     It adds no checkpoint, so it does not alter the schedule.
     """
 
-    _on_change: Callable[[str, str], object]
+    __slots__ = ("_on_change",)
 
     def __init__(self, turn: Turn, on_change: Callable[[str, str], object]) -> None:
-        vars(self).update(_turn=turn, _on_change=on_change)
+        super().__init__(turn)
+        self._on_change = on_change
 
     async def step(self, name: str, fn: Any, *args: object, **options: Any) -> Any:
         snapshots = {label: _snapshot(value) for label, value in _arguments(fn, args)}

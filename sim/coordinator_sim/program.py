@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 Loop: TypeAlias = Literal["trio", "asyncio"]
 Daemon: TypeAlias = Callable[[Coordinator], Awaitable[object]]
-PerLife: TypeAlias = Iterable[T] | Callable[[], Iterable[T]]
+PerBoot: TypeAlias = Iterable[T] | Callable[[], Iterable[T]]
 """The things themselves, or a function that makes them afresh for each boot of the process."""
 
 LOOPS: tuple[Loop, ...] = ("trio", "asyncio")
@@ -36,7 +36,7 @@ class Program:
     daemon: Daemon | None = None
 
 
-def _maker(things: PerLife[Any]) -> Callable[[], Iterable[Any]]:
+def _maker(things: PerBoot[Any]) -> Callable[[], Iterable[Any]]:
     if callable(things):
         return things
     if not isinstance(things, Iterable):

@@ -8,7 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from functools import wraps
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import apsw
 import attrs
@@ -17,7 +18,7 @@ import trio
 
 from coordinator import StepFailed, StepInterrupted, Turn
 
-from .arguments import TurnProxy
+from .arguments import WrappedTurn
 from .machine import is_alive
 
 Party: TypeAlias = Literal["client", "handler", "step", "other call"]
@@ -116,7 +117,7 @@ class Recording:
                 self._names[id] = name if self._uses[name] == 1 else f"{name} (number {self._uses[name]})"
             self._last_attempts[id] = turn.attempt
             _current_frame.set(root := _Frame(id, turn.attempt))
-            return await handler(cast("Turn", _RecordedTurn(turn, self, root)))
+            return await handler(_RecordedTurn(turn, self, root))
 
         return recorded
 
@@ -180,21 +181,25 @@ class Recording:
             self.accounts[key].add("state", values[0] if len(values) == 1 else values)
 
 
-class _RecordedTurn(TurnProxy):
-    _recording: Recording
-    _root: _Frame
+def _recorded(method: Callable[..., Any]) -> Any:
+    party: Party = "step" if method is Turn.step else "other call"
+
+    @wraps(method)
+    async def call(turn: "_RecordedTurn", *args: Any, **keywords: Any) -> Any:
+        with turn._recording.calling(turn._root):
+            await turn._recording.timing.hold(party)
+            return await getattr(turn._turn, method.__name__)(*args, **keywords)
+
+    return call
+
+
+class _RecordedTurn(WrappedTurn):
+    __slots__ = ("_recording", "_root")
 
     def __init__(self, turn: Turn, recording: Recording, root: _Frame) -> None:
-        vars(self).update(_turn=turn, _recording=recording, _root=root)
+        super().__init__(turn)
+        self._recording, self._root = recording, root
 
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._turn, name)
-        if name not in ("step", "take", "now", "post", "ask", "sleep", "call", "spawn", "tell"):
-            return member
-
-        async def call(*args: Any, **keywords: Any) -> Any:
-            with self._recording.calling(self._root):
-                await self._recording.timing.hold("step" if name == "step" else "other call")
-                return await member(*args, **keywords)
-
-        return call
+    step, take, now = _recorded(Turn.step), _recorded(Turn.take), _recorded(Turn.now)
+    post, ask, sleep = _recorded(Turn.post), _recorded(Turn.ask), _recorded(Turn.sleep)
+    call, spawn, tell = _recorded(Turn.call), _recorded(Turn.spawn), _recorded(Turn.tell)

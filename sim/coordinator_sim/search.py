@@ -14,7 +14,7 @@ from .comparing import CHECK, Comparer
 from .faults import CRASHES, Fault
 from .injector import DiskCall
 from .machine import Violation
-from .program import PerLife, Setup
+from .program import PerBoot, Setup
 from .recording import Recording
 from .reports import Report, SimulationFailed, Summary
 from .run import run
@@ -147,7 +147,7 @@ def _subject(scenario: Scenario, keywords: dict[str, Any]) -> Subject:
 def simulate(
     scenario: Scenario,
     *,
-    agents: PerLife[Agent],
+    agents: PerBoot[Agent],
     seed: int = 0,
     schedule: Sequence[Fault] | None = None,
     shrink: bool = True,
@@ -164,7 +164,7 @@ def simulate(
 def sweep(
     scenario: Scenario,
     *,
-    agents: PerLife[Agent],
+    agents: PerBoot[Agent],
     seeds: Iterable[int] = range(1000),
     shrink: bool = True,
     **options: Any,
@@ -176,7 +176,7 @@ def sweep(
 def crash_everywhere(
     scenario: Scenario,
     *,
-    agents: PerLife[Agent],
+    agents: PerBoot[Agent],
     seed: int = 0,
     full: bool = False,
     compare: bool = False,

@@ -5,7 +5,7 @@ Like the audit, it shares no code with the ledger: it knows the public records a
 
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -157,7 +157,7 @@ class Witness:
             handler = self.recording.watching(handler)
         if CHANGED_ARGUMENT in self._tolerated:
             return handler
-        return lambda turn: handler(cast("Turn", WatchedTurn(turn, self._saw_changed_argument)))
+        return lambda turn: handler(WatchedTurn(turn, self._saw_changed_argument))
 
     def watching(self, handler: Handler) -> Handler:
         async def watched(turn: Turn) -> Any:

@@ -1,6 +1,7 @@
 """Mistakes in a user's handler that a run reports although the scenario asserts nothing."""
 
 import asyncio
+import copy
 from contextlib import suppress
 from functools import partial
 
@@ -141,7 +142,8 @@ def test_a_step_may_change_the_state_a_client_or_a_copy(play):
         pool.pop()
 
     async def handler(turn):
-        assert isinstance(turn, Turn)
+        assert issubclass(type(turn), Turn)
+        assert copy.copy(turn).submission_id == turn.submission_id
         turn.state = {"messages": [{}]}
         await turn.step("whole", change_deeply, turn.state)
         await turn.step("part", add_reply, turn.state["messages"])

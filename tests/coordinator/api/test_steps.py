@@ -1,5 +1,7 @@
 """Steps, and the rules of replay that all recorded calls share."""
 
+import gc
+import weakref
 from functools import partial
 
 import anyio
@@ -336,3 +338,21 @@ async def test_crashes_use_up_the_attempts(open_hub, crash_image, database):
         assert (await hub.wait(receipts[0].submission_id)).error.code == "exhausted"
         assert (await hub.wait(receipts[1].submission_id)).result == "next"
     assert gates.arrivals == ["hold", "hold"]
+
+
+@pytest.mark.any_backend
+async def test_a_finished_turn_is_freed_without_the_garbage_collector(open_hub):
+    messages = []
+
+    async def chat(turn):
+        messages.append(weakref.ref(turn._attempt.input.message))
+        await turn.step("one", value_of, 1)
+
+    gc.disable()
+    try:
+        async with open_hub(chat) as hub:
+            for _ in range(10):
+                await hub.session("chat", "alice").prompt("hello")
+            assert [message() for message in messages[:8]] == [None] * 8
+    finally:
+        gc.enable()
