@@ -6,11 +6,13 @@ BIN := .venv/bin
 demo: .venv/has-core
 	$(BIN)/coordinator demo
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-test-mcp
 	$(BIN)/pytest -q -n auto
 
 test-lowest: .venv-lowest/has-test
 	.venv-lowest/bin/pytest -q -n auto
+	PYTHONPATH=$(CURDIR)/.venv-lowest/no-frameworks .venv-lowest/bin/pytest -q -n auto \
+		tests/coordinator/http tests/sim/test_asyncio_handlers.py
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
@@ -33,12 +35,17 @@ $(BIN)/python:
 	touch $@
 
 # What a user installs is at its lower bound. The test tools are the newest that allow that.
+# The frameworks hold starlette and anyio above our own bounds, so those get a second, smaller run.
 .venv-lowest/has-test: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/pip install -q uv
 	.venv-lowest/bin/uv pip compile -q -p .venv-lowest --resolution lowest-direct \
-		--extra http --extra postgres --extra sim pyproject.toml -o .venv-lowest/bounds.txt
+		--extra http --extra postgres --extra sim \
+		--extra langgraph --extra openai-agents --extra pydantic-ai pyproject.toml -o .venv-lowest/bounds.txt
 	.venv-lowest/bin/uv pip install -q -p .venv-lowest -c .venv-lowest/bounds.txt -e '.[test]'
+	.venv-lowest/bin/uv pip install -q -p .venv-lowest --resolution lowest-direct \
+		--extra http --extra sim -r pyproject.toml --target .venv-lowest/no-frameworks
+	rm .venv-lowest/no-frameworks/typing_extensions.py  # FastAPI's pydantic needs a newer one.
 	touch $@
 
 # The peers and all that they depend on stay out of the environment that the tests run in.

@@ -17,7 +17,9 @@ SOURCES = {
     "coordinator_storage": CHECKOUT / "storage",
     "coordinator_sim": CHECKOUT / "sim",
 }
-EXTRAS = {"starlette", "sse_starlette", "hypercorn", "psycopg", "pytest", "hypothesis"}
+FRAMEWORKS = {"pydantic_ai", "agents", "langgraph"}
+DISTRIBUTIONS = {"agents": "openai_agents", "pydantic_ai": "pydantic_ai_slim", "pydantic_core": "pydantic"}
+EXTRAS = {"starlette", "sse_starlette", "hypercorn", "psycopg", "pytest", "hypothesis", *FRAMEWORKS}
 
 
 def loaded_by(module, folder):
@@ -49,7 +51,7 @@ def imported_in(folder):
 @pytest.mark.parametrize(
     ("package", "extras", "others"),
     [
-        ("coordinator", ["http"], set()),
+        ("coordinator", ["http", "langgraph", "openai-agents", "pydantic-ai"], set()),
         ("coordinator_storage", ["postgres"], {"pytest"}),  # Whoever runs the contract suites has it.
         ("coordinator_sim", [], set()),
     ],
@@ -58,7 +60,8 @@ def test_every_library_that_is_imported_is_declared_with_a_lower_bound(package, 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     lines = sum((project["optional-dependencies"][extra] for extra in extras), project["dependencies"])
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in lines if ">=" in line}
-    assert imported_in(SOURCES[package] / package) - declared == others
+    imported = {DISTRIBUTIONS.get(name, name) for name in imported_in(SOURCES[package] / package)}
+    assert imported - declared == others
 
 
 WITHOUT_A_PRIVATE_NAME = """

@@ -11,11 +11,11 @@ def on_asyncio(test):
     """Run an async test under asyncio, and fail it if anything reaches the loop's exception handler."""
 
     @functools.wraps(test)
-    def run(**fixtures):
+    def run(*instance, **fixtures):
         async def main():
             asyncio.get_running_loop().set_exception_handler(lambda _, context: strays.append(context))
             async with asyncio.timeout(PATIENCE_SECONDS):
-                await test(**fixtures)
+                await test(*instance, **fixtures)
 
         strays = []
         asyncio.run(main())

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import httpx
 import trio
+import uvicorn
 
 from coordinator_sim import Faults, effect, simulate, sweep
-from examples.fastapi_agent import support_agent
+from examples.fastapi_agent import main, support_agent
 
 from .support_server import scripted_model
 
@@ -47,8 +48,8 @@ def say(client, text, key):
         "POST", "/chats/alice", json={"text": text}, headers={"Idempotency-Key": key}
     ) as reply:
         lines = map(json.loads, reply.iter_lines())
-        assert "accepted" in next(lines)
-        yield lines
+        assert next(lines)["type"] == "accepted"
+        yield (line for line in lines if not line["type"].startswith("tool_"))
 
 
 def test_a_killed_server_finishes_the_turn_with_its_follow_up_and_repeats_no_tool_call(tmp_path):
@@ -58,15 +59,15 @@ def test_a_killed_server_finishes_the_turn_with_its_follow_up_and_repeats_no_too
             time.sleep(0.01)
         with say(client, "And quickly", "2"):
             (tmp_path / "refund may end").touch()
-        assert next(lines) == {"text": "You said: "}
+        assert next(lines) == {"type": "text", "text": "You said: "}
         process.send_signal(signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
 
-    finished = {"outcome": "completed", "answer": ANSWER}
+    finished = {"type": "completed", "answer": ANSWER}
     with serve(tmp_path) as (process, client):
         with say(client, "Refund order 7", "1") as first, say(client, "And quickly", "2") as second:
             (tmp_path / "answer may end").touch()
-            assert list(first)[-2:] == [{"text": "Refund order 7 / And quickly"}, finished]
+            assert list(first)[-2:] == [{"type": "text", "text": "Refund order 7 / And quickly"}, finished]
             assert list(second)[-1] == finished
         with say(client, "Refund order 7", "1") as lines:
             assert list(lines) == [finished]
@@ -77,6 +78,19 @@ def test_a_killed_server_finishes_the_turn_with_its_follow_up_and_repeats_no_too
         process.terminate()
         assert process.wait(30) in (0, -signal.SIGTERM)
     assert (tmp_path / "refunds").read_text() == "7\n"
+
+
+def test_it_takes_a_port_and_a_database(tmp_path, monkeypatch):
+    async def start_and_stop(app):
+        async with app.router.lifespan_context(app):
+            assert (tmp_path / "chosen.db").exists()
+
+    served = []
+    monkeypatch.setattr(uvicorn, "run", lambda app, **address: served.append((app, address)))
+    main(["test", "--port", "8123", "--database", str(tmp_path / "chosen.db")])
+    ((app, address),) = served
+    assert address == {"host": "127.0.0.1", "port": 8123}
+    asyncio.run(start_and_stop(app))
 
 
 async def refund(order: int) -> str:

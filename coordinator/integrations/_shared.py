@@ -1,0 +1,127 @@
+"""What the integrations have in common: their options, events, questions and memory.
+
+Each one runs the framework's own loop from the top in every attempt, with the model's requests and the
+tools' calls as steps. No prompt is among a step's JSON arguments, so a deploy may edit it.
+"""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeAlias
+
+import attrs
+
+from coordinator_storage.loops import on_trio
+from coordinator_storage.values import Json, check_integer
+
+from .. import InvalidInput, Message, Route, TooLarge, Turn
+
+logger = logging.getLogger("coordinator.integrations")
+
+Maker: TypeAlias = Callable[[Turn], Any | Awaitable[Any]]
+"""The host's function that makes something for a turn. It runs again in each attempt."""
+
+REMEMBERED_TURNS = 20
+
+INTERRUPTED = "The call was interrupted, and may have taken effect. Do not repeat it; tell the user."
+UNFINISHED = "The turn ended before this call did. It may or may not have taken effect."
+_DENIED = "The call was not approved, and did not run."
+
+
+def missing_extra(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError:
+    advice = f"run: pip install 'session-coordinator[{extra}]'"
+    return ModuleNotFoundError(f"this needs the {extra} extra ({error}); {advice}", name=error.name)
+
+
+def _names(once: Collection[str]) -> frozenset[str]:
+    if isinstance(once, str) or not isinstance(once, Collection) or not all(type(it) is str for it in once):
+        raise InvalidInput('once must be a list of names, such as once=["refund"]')
+    return frozenset(once)
+
+
+@attrs.frozen
+class Options:
+    once: frozenset[str] = attrs.field(converter=_names)
+    remember: int
+    ask_to: Route | None
+
+    def __attrs_post_init__(self) -> None:
+        check_integer(self.remember, "remember")
+        if not isinstance(self.ask_to, Route | None):
+            raise InvalidInput(f"ask_to must be a Route(...), not {type(self.ask_to).__name__}")
+
+
+def check_maker(maker: object, what: str) -> None:
+    if maker is not None and not callable(maker):
+        raise InvalidInput(f"{what} must be a function of the turn, such as {what}=lambda turn: ...")
+
+
+async def make(maker: Maker | None, turn: Turn) -> Any:
+    made = None if maker is None else maker(turn)
+    return await made if inspect.isawaitable(made) else made
+
+
+def require_asyncio(framework: str) -> None:
+    if on_trio():
+        raise InvalidInput(f"{framework} runs on asyncio; open with coordinator.aio.open_coordinator")
+
+
+def text_of(message: Message) -> str:
+    """What the model reads. A signal is labelled, so that it does not pass for the user's own words."""
+    if message.kind != "signal":
+        return message.body
+    sender = message.data.get("sender") if isinstance(message.data, dict) else None
+    origin = f" from {sender}" if isinstance(sender, str) else ""
+    return f"[{message.type or 'signal'}{origin}] {message.body}"
+
+
+# Events. Emit them inside the step that does the work: a replay then repeats none, and a retry resets them.
+
+
+def emit_text(turn: Turn, text: str) -> None:
+    if text:
+        turn.emit({"type": "text", "text": text})
+
+
+def emit_tool_call(turn: Turn, id: str, name: str, arguments: Json) -> None:
+    turn.emit({"type": "tool_call", "id": id, "name": name, "arguments": arguments})
+
+
+def emit_tool_result(turn: Turn, id: str, name: str, result: Json) -> None:
+    turn.emit({"type": "tool_result", "id": id, "name": name, "result": result})
+
+
+# Approval
+
+
+async def ask_approval(turn: Turn, options: Options, tool: str, arguments: Json) -> str | None:
+    """Return `None` if the call is approved, and otherwise what to tell the model."""
+    answer = await turn.ask(f"approve {tool}", {"tool": tool, "arguments": arguments}, to=options.ask_to)
+    if answer is True:
+        return None
+    return f"{_DENIED} The answer was: {answer}" if isinstance(answer, str) and answer else _DENIED
+
+
+# Memory: one note for each turn, `{framework: messages}`. So whole turns are forgotten, and no call is
+# ever parted from its result.
+
+
+async def recall(turn: Turn, options: Options, framework: str) -> list[Json]:
+    """The messages of the remembered turns. The host's own notes do not count against the bound."""
+    limit = options.remember
+    while limit:
+        notes = [entry.data for entry in await turn.history(kinds=["note"], limit=limit)]
+        ours = [note[framework] for note in notes if isinstance(note, dict) and list(note) == [framework]]
+        if len(ours) >= options.remember or len(notes) < limit:
+            return [message for messages in ours[-options.remember :] for message in messages]
+        limit *= 2
+    return []
+
+
+def remember(turn: Turn, options: Options, framework: str, messages: list[Json]) -> None:
+    """Call it however the turn ends. At a stop nothing is stored, and the next attempt comes here again."""
+    if options.remember and messages and turn.cancel_reason != "stopping":
+        try:
+            turn.append({framework: messages})
+        except TooLarge as error:  # The work is done, and its result is worth more than the memory of it.
+            logger.warning("the turn of submission %r will not be remembered: %s", turn.submission_id, error)

@@ -1,0 +1,137 @@
+"""One run of an agent in a turn: what goes in, what joins it, and what is remembered of it."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from pydantic_ai import FunctionToolset, UsageLimits
+from pydantic_ai.agent import AbstractAgent
+from pydantic_ai.capabilities import ReinjectSystemPrompt
+from pydantic_ai.messages import ModelMessage, UserContent
+from pydantic_ai.toolsets import CombinedToolset
+
+from coordinator_storage.values import Json
+
+from ... import Agent, InvalidInput, Route, Turn
+from .. import _shared
+from .._shared import REMEMBERED_TURNS, Maker, Options
+from . import failures, messages
+from .engine import Durability
+from .steps import Run, running
+
+_NOTE = "pydantic_ai"
+
+
+def as_agent(
+    name: str,
+    agent: AbstractAgent[Any, Any],
+    *,
+    deps: Maker | None = None,
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+    usage_limits: UsageLimits | None = None,
+    **agent_options: Any,
+) -> Agent:
+    """An `Agent` that answers each message with `agent`. `deps` is a function of the turn.
+
+    `once` names the tools that must never run twice, `remember` counts turns, and approvals go to `ask_to`.
+    The other options are those of `Agent`.
+    """
+    options = Options(once, remember, ask_to)
+    _shared.check_maker(deps, "deps")
+    _check(agent, usage_limits)
+
+    async def handler(turn: Turn) -> Json:
+        _shared.require_asyncio("pydantic-ai")
+        return await _run(turn, agent, None, await _shared.make(deps, turn), options, usage_limits)
+
+    return Agent(name, handler, **agent_options)
+
+
+async def run(
+    turn: Turn,
+    agent: AbstractAgent[Any, Any],
+    prompt: str | Sequence[UserContent] | None = None,
+    *,
+    deps: Any = None,
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+    usage_limits: UsageLimits | None = None,
+) -> Json:
+    """Answer `prompt`, or else the turn's message, with `agent`, and return its final output as JSON.
+
+    In a step or a tool, the run is no part of the chat: it has no memory, follow-ups or events.
+    """
+    _shared.require_asyncio("pydantic-ai")
+    _check(agent, usage_limits)
+    return await _run(turn, agent, prompt, deps, Options(once, remember, ask_to), usage_limits)
+
+
+def _check(agent: object, usage_limits: object) -> None:
+    if not isinstance(agent, AbstractAgent):
+        kind = type(agent)
+        raise InvalidInput(f"the agent must be a pydantic_ai.Agent, not {kind.__module__}.{kind.__name__}")
+    if not isinstance(usage_limits, UsageLimits | None):
+        raise InvalidInput(f"usage_limits must be a UsageLimits(...), not {type(usage_limits).__name__}")
+
+
+def _check_once(agent: AbstractAgent[Any, Any], once: frozenset[str]) -> None:
+    """A misspelled name would leave its tool free to run twice. Only plain toolsets have fixed names."""
+    toolsets, names = list(agent.toolsets), set[str]()
+    while toolsets:
+        toolset = toolsets.pop()
+        if isinstance(toolset, CombinedToolset):
+            toolsets += toolset.toolsets
+        elif isinstance(toolset, FunctionToolset) and not any(it.prepare for it in toolset.tools.values()):
+            names.update(toolset.tools)
+        else:
+            return
+    if unknown := once - names:
+        raise InvalidInput(f"once names {sorted(unknown)}, but the agent's tools are {sorted(names)}")
+
+
+async def _run(
+    turn: Turn,
+    agent: AbstractAgent[Any, Any],
+    prompt: str | Sequence[UserContent] | None,
+    deps: Any,
+    options: Options,
+    usage_limits: UsageLimits | None,
+) -> Json:
+    _check_once(agent, options.once)
+    prompt = messages.prompt_of(turn.message) if prompt is None else prompt
+    ours = Run.begin(turn, options)
+    history = messages.load(await _shared.recall(turn, options, _NOTE)) if ours.is_chat else []
+    said: list[ModelMessage] = []
+    was_refused = False
+    try:
+        with running(ours):
+            async with agent.iter(
+                prompt,
+                message_history=history,
+                deps=deps,
+                usage_limits=usage_limits,
+                run_id=ours.id,
+                infer_name=False,
+                capabilities=[ReinjectSystemPrompt(), Durability()],
+            ) as theirs:
+                try:
+                    node: Any = theirs.next_node
+                    while not agent.is_end_node(node):
+                        if ours.is_chat and agent.is_model_request_node(node):
+                            for message in await turn.take(messages.is_readable):
+                                theirs.enqueue(*messages.content_of(message))
+                        node = await theirs.next(node)
+                finally:
+                    said = theirs.new_messages()
+        if theirs.result is None:
+            raise RuntimeError("the agent's run ended without a result")
+        said = theirs.result.new_messages()
+        return messages.to_json(theirs.result.output)
+    except Exception as error:
+        was_refused = turn.cancel_reason is None and not failures.is_outage(error)
+        raise
+    finally:
+        if ours.is_chat:
+            _shared.remember(turn, options, _NOTE, messages.dump(said, prompt, was_refused))

@@ -1,0 +1,185 @@
+"""What every integration promises, with its framework's real OpenAI client."""
+
+import asyncio
+
+import pytest
+import trio
+
+from coordinator import Delta, InvalidInput, Message, Route, Sink
+from coordinator.testing import run_turn
+from coordinator_sim import effect, sweep
+
+from ..coordinator.aio.conftest import on_asyncio
+from ..coordinator.api.rigs import result_of, until
+from . import bots
+from .provider import Provider, client_of, text_of
+
+
+@on_asyncio
+async def test_it_calls_tools_in_parallel_and_with_the_turns_context(open_bot, provider):
+    provider.hold("look_up 1")
+    async with open_bot() as (hub, alice):
+        receipt = await alice.send("call look_up 1, call look_up 2, call whoami 0")
+        await provider.reached("whoami alice")
+        await provider.reached("look_up 2")
+        provider.release()
+        result = (await hub.wait(receipt.submission_id)).result
+    assert result.endswith("results: look_up 1 is done / look_up 2 is done / whoami alice is done")
+
+
+@on_asyncio
+async def test_it_remembers_as_many_turns_as_it_is_told_to_across_restarts(open_bot):
+    for message in "one", "call look_up 1", "three":
+        async with open_bot(remember=2) as (_, alice):
+            await result_of(alice, message)
+    async with open_bot(remember=2) as (hub, alice):
+        assert await result_of(alice, "four") == "heard: call look_up 1 / three / four; results: "
+        assert await result_of(hub.session("support", "bob"), "hi") == "heard: hi; results: "
+    async with open_bot(remember=0) as (_, alice):
+        assert await result_of(alice, "five") == "heard: five; results: "
+
+
+@on_asyncio
+async def test_events_stream_as_they_happen_in_one_shape(open_bot, provider):
+    provider.hold("mid-answer")
+    async with open_bot() as (_, alice), alice.watch() as events:
+        await alice.send("call look_up 1")
+        seen = []
+        async for event in events:
+            if isinstance(event, Delta):
+                seen.append(event.data)
+                if event.data["type"] == "text":
+                    provider.release()
+            elif getattr(event, "kind", None) == "settlement":
+                break
+    assert seen == [
+        {"type": "tool_call", "id": "call_1_0", "name": "look_up", "arguments": {"order": 1}},
+        {"type": "tool_result", "id": "call_1_0", "name": "look_up", "result": "look_up 1 is done"},
+        {"type": "text", "text": "heard: call look_up 1; "},
+        {"type": "text", "text": "results: look_up 1 is done"},
+    ]
+
+
+@pytest.mark.parametrize("answer", [True, False, "yes"])
+@on_asyncio
+async def test_an_approval_outlasts_a_deploy_that_edits_the_prompt(open_bot, provider, answer):
+    async with open_bot(instructions="Be kind.") as (hub, alice):
+        receipt = await alice.send("call look_up 1, call refund 7")
+        (question,) = await until(hub.questions)
+        await until(lambda: "look_up 1" in provider.log)
+        await until(lambda: is_waiting(alice))
+    assert question.data == {"tool": "refund", "arguments": {"order": 7}}
+    async with open_bot(instructions="Be brief.") as (hub, alice):
+        assert await alice.answer(answer) == question
+        settlement = await hub.wait(receipt.submission_id)
+    assert ("refund 7 is done" in settlement.result) == ("refund 7" in provider.log) == (answer is True)
+    assert (provider.log.count("request"), provider.log.count("look_up 1")) == (2, 1)
+    assert text_of(provider.requests[-1][0]["content"]) == "Be brief."
+
+
+async def is_waiting(session):
+    return (await session.status()).state == "waiting"
+
+
+@on_asyncio
+async def test_an_approval_can_go_to_staff(open_bot):
+    items = []
+
+    async def deliver(item):
+        items.append(item)
+
+    async with open_bot(sinks=[Sink("staff", deliver)], ask_to=Route("staff", "desk")) as (hub, alice):
+        receipt = await alice.send("call refund 7")
+        await until(lambda: items)
+        assert await alice.answer(True) is None
+        assert await hub.answer(items[0].data["id"], True)
+        assert "refund 7 is done" in (await hub.wait(receipt.submission_id)).result
+
+
+@on_asyncio
+async def test_a_follow_up_joins_before_the_next_request(open_bot, provider):
+    provider.hold("look_up 1")
+    async with open_bot() as (hub, alice):
+        first = await alice.send("call look_up 1")
+        await provider.reached("look_up 1")
+        second = await alice.send("and quickly")
+        provider.release()
+        settlement = await hub.wait(second.submission_id)
+        assert settlement.answered_by == first.submission_id
+        assert settlement.result.startswith("heard: call look_up 1 / and quickly;")
+        assert await result_of(alice, "thanks") == "heard: call look_up 1 / and quickly / thanks; results: "
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("place", ["mid-answer", "look_up 2", "approval"])
+@on_asyncio
+async def test_an_abort_leaves_a_history_that_the_provider_accepts(open_bot, provider, place, restarts):
+    message = "call look_up 1, call refund 2" if place == "approval" else "call look_up 1, call look_up 2"
+    provider.hold(place)
+
+    async def abort(hub, alice):
+        await alice.abort()
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+        if place != "approval":
+            await until(lambda: place in provider.hung_up)
+        provider.release()
+        assert (await result_of(alice, "well?")).startswith(f"heard: {message} / well?")
+
+    async with open_bot() as (hub, alice):
+        receipt = await alice.send(message)
+        await (until(hub.questions) if place == "approval" else provider.reached(place))
+        if not restarts:
+            await abort(hub, alice)
+            return
+    provider.hold(place)
+    async with open_bot() as (hub, alice):
+        await abort(hub, alice)
+
+
+@on_asyncio
+async def test_a_signal_does_not_pass_for_the_users_own_words(open_bot):
+    async with open_bot() as (_, alice):
+        mail = Message("it shipped", kind="signal", type="message", data={"sender": "depot"})
+        assert await result_of(alice, mail) == "heard: [message from depot] it shipped; results: "
+
+
+@on_asyncio
+async def test_a_providers_error_fails_the_turn_with_its_cause_and_the_chat_goes_on(open_bot):
+    async with open_bot() as (_, alice):
+        settlement = await alice.prompt("fail 503")
+        assert settlement.outcome == "failed" and "the model is unwell" in settlement.error.message
+        assert await result_of(alice, "well?") == "heard: fail 503 / well?; results: "
+
+
+@on_asyncio
+async def test_a_turn_can_be_unit_tested(framework, provider):
+    agent = bots.make(framework, provider.client_without_sockets(), provider.act)
+    ran = await run_turn(agent, "call refund 7", answers={"approve refund": True, "interrupt": True})
+    assert ran.result.endswith("results: refund 7 is done")
+
+
+@pytest.mark.parametrize("options", [{"remember": -1}, {"ask_to": "staff"}, {"timeout": 0}], ids=str)
+def test_a_bad_option_is_refused_at_once(framework, options):
+    with pytest.raises(InvalidInput, match=next(iter(options))):
+        bots.make(framework, client_of("http://provider.invalid"), None, **options)
+
+
+def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):
+    async def act(tool, order):
+        effect(f"{tool} {order}")
+        await asyncio.sleep(order)
+        return "done"
+
+    def agents():
+        return [bots.make(framework, Provider().client_without_sockets(), act, max_attempts=100)]
+
+    async def scenario(world):
+        alice = world.hub.session("support", "alice")
+        receipt = await alice.send("call look_up 1, call charge 2, call refund 3")
+        while not await alice.answer(True):
+            await trio.sleep(1)
+        assert (await world.hub.wait(receipt.submission_id)).outcome == "completed"
+        assert "call refund 3 / thanks" in (await alice.prompt("thanks")).result
+        assert world.effects["charge 2"] <= 1 <= world.effects["refund 3"]
+
+    assert sweep(scenario, agents=agents, handlers="asyncio", seeds=range(12)).crashes > 0
