@@ -1,0 +1,218 @@
+"""Running the SDK's loop in a turn.
+
+Each attempt starts that loop from the top, on copies whose requests, calls and guardrails are steps. The loop
+pauses for an approval or a follow-up, and is resumed from the state that it left in memory. That state is
+never stored: a replay comes to it again, with whatever prompt the agent has by then.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from contextlib import AsyncExitStack
+from typing import Any
+
+import agents
+import attrs
+from agents import (
+    FunctionTool,
+    InputGuardrailTripwireTriggered,
+    ItemHelpers,
+    OutputGuardrailTripwireTriggered,
+    RunConfig,
+    RunHooks,
+    Runner,
+    RunResult,
+    RunState,
+    ToolApprovalItem,
+    TResponseInputItem,
+    UserError,
+)
+from openai import BadRequestError
+
+from coordinator_storage.values import Json, check_integer
+
+from ... import Agent, CoordinatorError, InvalidInput, Route, StepFailed, Turn
+from .. import _shared
+from .._shared import REMEMBERED_TURNS, Maker, Options
+from .copies import Copies, check_agent
+from .models import FOLLOW_UP, Requests
+from .recording import Recording, is_in_step
+from .tools import arguments_of
+from .transcript import Transcript, item_of
+from .values import as_json
+
+_FRAMEWORK = "openai_agents"
+_MAX_TURNS = 10
+
+
+def as_agent(
+    name: str,
+    agent: agents.Agent[Any],
+    *,
+    context: Maker | None = None,
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+    max_turns: int | None = _MAX_TURNS,
+    run_config: RunConfig | None = None,
+    **agent_options: Any,
+) -> Agent:
+    """An `Agent` that answers each message with `agent`. `context` is a function of the turn.
+
+    `max_turns` and `run_config` are those of the SDK's `Runner.run`, and further options are `Agent`'s.
+    """
+    _shared.check_maker(context, "context")
+    plan = _Plan(agent, Options(once, remember, ask_to), max_turns, run_config)
+
+    async def handler(turn: Turn) -> Json:
+        _shared.require_asyncio("the OpenAI Agents SDK")
+        return await plan.run(turn, None, await _shared.make(context, turn))
+
+    return Agent(name, handler, **agent_options)
+
+
+async def run(
+    turn: Turn,
+    agent: agents.Agent[Any],
+    prompt: str | list[TResponseInputItem] | None = None,
+    *,
+    context: Any = None,
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+    max_turns: int | None = _MAX_TURNS,
+    run_config: RunConfig | None = None,
+) -> Json:
+    """Answer `prompt`, or else the turn's message, with `agent`, and return its final output as JSON.
+
+    In a step or a tool, the run is no part of the chat: it has no memory, follow-ups or events.
+    """
+    _shared.require_asyncio("the OpenAI Agents SDK")
+    options = Options(once, remember, ask_to)
+    if is_in_step(turn):
+        options = attrs.evolve(options, remember=0)
+    return await _Plan(agent, options, max_turns, run_config).run(turn, prompt, context)
+
+
+@attrs.frozen
+class _Plan:
+    agent: agents.Agent[Any]
+    options: Options
+    max_turns: int | None
+    config: RunConfig | None
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.agent, agents.Agent):
+            raise InvalidInput(f"agent must be an agents.Agent, not {type(self.agent).__name__}")
+        check_agent(self.agent, self.options.once)
+        if self.max_turns is not None:
+            check_integer(self.max_turns, "max_turns", least=1)
+        if self.config is None:
+            return
+        if not isinstance(self.config, RunConfig):
+            raise InvalidInput(f"run_config must be a RunConfig, not {type(self.config).__name__}")
+        if self.config.sandbox is not None:
+            raise InvalidInput(
+                "run_config.sandbox cannot be made durable: a replay would repeat its commands"
+            )
+        if self.config.input_queue is not None:
+            raise InvalidInput(
+                "run_config.input_queue would be lost in a crash; send follow-ups to the session"
+            )
+
+    async def run(self, turn: Turn, prompt: object, context: Any) -> Json:
+        messages, transcript = _items_of(turn, prompt), Transcript()
+        transcript.add_messages(messages)
+        async with AsyncExitStack() as stack:
+            config = self.config or RunConfig()
+            if self.config is None:
+                stack.push_async_callback(config.model_provider.aclose)
+            try:
+                return await _Run(self, turn, context, config, transcript).finish(messages)
+            except BaseException as error:
+                _forget_what_was_refused(transcript, error)
+                raise
+            finally:
+                _shared.remember(turn, self.options, _FRAMEWORK, transcript.items())
+
+
+def _items_of(turn: Turn, prompt: object) -> list[Json]:
+    if prompt is None:
+        return [item_of(turn.message)]
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not all(isinstance(item, dict) for item in prompt):
+        raise InvalidInput("prompt must be a string, or a list of the Responses API's input items")
+    return list(as_json(prompt))
+
+
+def _without_id(item: dict[str, Json]) -> Json:
+    return {name: value for name, value in item.items() if name != "id"}
+
+
+def _forget_what_was_refused(transcript: Transcript, error: BaseException) -> None:
+    if isinstance(error, InputGuardrailTripwireTriggered):
+        transcript.forget_newest_messages()
+    elif isinstance(error, OutputGuardrailTripwireTriggered):
+        transcript.forget_last_results()
+    elif isinstance(error, StepFailed) and error.name == "model" and error.matches(BadRequestError):
+        transcript.forget_what_is_unanswered()
+    transcript.forget_answer()
+
+
+class _Run(RunHooks[Any]):
+    def __init__(
+        self, plan: _Plan, turn: Turn, context: Any, config: RunConfig, transcript: Transcript
+    ) -> None:
+        self._options = plan.options
+        self._turn = turn
+        self._context = context
+        self._transcript = transcript
+        recording = Recording(turn, context)
+        self._requests = Requests(recording, transcript, plan.max_turns)
+        copies = Copies(recording, self._requests, plan.options.once, config)
+        self._agent, self._config = copies.agent(plan.agent), copies.config
+
+    async def finish(self, messages: list[Json]) -> Json:
+        past = await _shared.recall(self._turn, self._options, _FRAMEWORK)
+        if self._config.reasoning_item_id_policy == "omit":  # The SDK applies it only to a run's own items.
+            past = [_without_id(it) if it.get("type") == "reasoning" else it for it in past]
+        result = await self._go_on([*past, *messages, *await self._requests.take()], self._config)
+        while result.interruptions or result.checkpoint_reason == FOLLOW_UP:
+            state, config = result.to_state(), self._config
+            for call in result.interruptions:
+                await self._decide(state, call)
+            if not result.interruptions:
+                state.add_input(self._requests.follow_ups)
+                if result.last_agent is not self._agent:  # As a turn of its own, it would have met these.
+                    guardrails = [*self._agent.input_guardrails, *(config.input_guardrails or ())]
+                    config = dataclasses.replace(config, input_guardrails=guardrails)
+            result = await self._go_on(state, config)
+        return as_json(result.final_output)
+
+    async def _go_on(self, input: list[Json] | RunState[Any], config: RunConfig) -> RunResult:
+        try:  # `Requests` counts the turns, because the SDK would count a pause for a follow-up too.
+            result = await Runner.run(
+                self._agent, input, context=self._context, max_turns=None, hooks=self, run_config=config
+            )
+        except Exception as error:
+            if isinstance(error, UserError) and isinstance(error.__cause__, CoordinatorError):
+                raise error.__cause__ from error.__cause__.__cause__  # The SDK wraps what a tool raises.
+            if (failure := await self._requests.give_up(error)) is not None:
+                raise failure from error
+            raise
+        self._transcript.find_results([item.raw_item for item in result.new_items])
+        return result
+
+    async def _decide(self, state: RunState[Any], call: ToolApprovalItem) -> None:
+        name, arguments = call.qualified_name or "", arguments_of(call.arguments)
+        if (denial := await _shared.ask_approval(self._turn, self._options, name, arguments)) is None:
+            state.approve(call)
+        else:
+            state.reject(call, rejection_message=denial)
+
+    async def on_tool_end(self, context: Any, agent: Any, tool: Any, result: Any) -> None:
+        """If the turn is aborted during another call, nothing else tells of this one's result."""
+        if isinstance(tool, FunctionTool):
+            schema = None if isinstance(result, str) else tool.output_json_schema
+            item = ItemHelpers.tool_call_output_item(context.tool_call, result, output_json_schema=schema)
+            self._transcript.find_results([item])
