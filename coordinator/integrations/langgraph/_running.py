@@ -1,0 +1,295 @@
+"""One run of a graph in a turn.
+
+There are two sides. The *reader* is the handler's task. It goes through the log, and does for each record
+what a replay must do again: it fills the saver, makes a tool's step, takes follow-ups, or asks. The *graph*
+is a task that writes to the log. It starts where the log ends, and starts afresh after each pause.
+
+| Record    | The graph has                                    | The reader                          |
+|-----------|--------------------------------------------------|-------------------------------------|
+| remember  | begun, with so many turns in mind                | recalls them, and takes follow-ups  |
+| changes   | made a checkpoint, or finished a task            | gives that to the saver             |
+| tool      | come to a call                                   | makes its step                      |
+| join      | the results of its calls, and more to do         | takes follow-ups                    |
+| ask       | stopped at interrupts                            | asks them all                       |
+| result    | ended                                            | returns                             |
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from typing import Any, cast
+
+import attrs
+from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langgraph.types import Command
+
+from coordinator_storage.values import Json
+
+from ... import InvalidInput, Message, StepFailed, Turn
+from .._shared import Options, emit_text, text_of
+from ._codec import Codec, plain_json
+from ._events import ToolEvents
+from ._graphs import Graph, check_takes_a_message
+from ._log import Log, Record
+from ._memory import Memory
+from ._questions import ask_all
+from ._saver import Saver, is_lasting
+from ._tools import ToolCalls, is_in_node, running_calls
+
+_REFUSALS = (ContextOverflowError, ModelInvalidRequestError)
+_NOT_FOR_NODES = ("ask", "call", "now", "post", "sleep", "spawn", "step", "take", "tell", "append", "compact")
+
+
+@attrs.frozen
+class Plan:
+    """All that is the same for each turn."""
+
+    graph: Graph
+    codec: Codec
+    options: Options
+    output: Callable[[Any], object] | None
+
+    @property
+    def has_messages(self) -> bool:
+        return "messages" in self.graph.channels
+
+
+class Run:
+    def __init__(self, turn: Turn, plan: Plan, input: object, context: object) -> None:
+        if input is None:
+            check_takes_a_message(plan.graph)
+        self._turn = turn
+        self._plan = plan
+        self._input = (
+            {"messages": [HumanMessage(input)]} if plan.has_messages and type(input) is str else input
+        )
+        self._context = context
+        self._takes_follow_ups = plan.has_messages and input is None
+        self._root = turn.session.key, ""
+        self._variables = contextvars.copy_context()
+        self._log = Log(turn)
+        self._saver = Saver(plan.codec, self._log.add)
+        self._calls = ToolCalls(turn, self._log, plan.codec, plan.options.once, self._variables)
+        self._graph: asyncio.Task[None] | None = None
+        self._memory: Memory | None = None
+        self._seed: Json = None
+        self._arrived = [_as_human(turn.message)] if self._takes_follow_ups else []
+        self._answers: dict[str, Json] = {}
+        self._has_joined = False
+
+    # The reader
+
+    async def run(self) -> Json:
+        try:
+            result = await self._read()
+        except BaseException as error:
+            await self._stop(is_refused=isinstance(error, StepFailed) and error.matches(_REFUSALS))
+            raise
+        await self._stop(is_refused=False)
+        if self._memory is not None:
+            lasting = filter(is_lasting, self._saver.namespaces())
+            checkpoints = {it: self._saver.newest((self._root[0], it)) for it in lasting}
+            self._memory.keep_checkpoints(checkpoints, self._plan.has_messages)
+        return result
+
+    async def _read(self) -> Json:
+        async with aclosing(self._log.read(self._start)) as records:
+            async for record in records:
+                if "result" in record:
+                    await self._calls.close()
+                    return record["result"]
+                await self._apply(record)
+        raise AssertionError("a log has no end but a result or a failure")
+
+    async def _apply(self, record: Record) -> None:
+        if "changes" in record:
+            self._saver.apply(record)
+            if any("checkpoint" in it and not it["at"][1] for it in record["changes"]):
+                self._calls.expect_no_more()
+        if "remember" in record:
+            await self._recall(record["remember"])
+            self._arrived += await self._take()
+        elif "tool" in record:
+            self._calls.open(*record["tool"])
+        elif "join" in record and (messages := await self._take()):
+            self._saver.join(self._root, self._plan.codec.encode(messages))
+            self._has_joined = True
+        elif "ask" in record:
+            await self._calls.close()
+            self._log.has_writer = False
+            self._answers = await ask_all(self._turn, self._plan.options, record["ask"])
+
+    async def _recall(self, turns: int) -> None:
+        """Checkpoints refer to what was recalled, so the first attempt's `remember` stands."""
+        options = attrs.evolve(self._plan.options, remember=turns)
+        self._memory = await Memory.recall(self._turn, options, self._plan.codec)
+        self._saver.assume([self._memory.messages, self._memory.checkpoints])
+        for namespace, seed in self._memory.seeds(self._plan.has_messages).items():
+            self._saver.seed((self._root[0], namespace), seed)
+        self._seed = self._saver.newest(self._root)
+
+    async def _take(self) -> list[HumanMessage]:
+        return [*map(_as_human, await self._turn.take(_is_readable))] if self._takes_follow_ups else []
+
+    async def _stop(self, *, is_refused: bool) -> None:
+        self._log.close()
+        if self._graph is not None:
+            self._graph.cancel()
+        try:
+            await self._calls.close(cancel=True)
+            if self._graph is not None:
+                await asyncio.wait([self._graph])
+        finally:
+            if (
+                self._plan.has_messages
+                and self._plan.options.remember
+                and self._turn.cancel_reason != "stopping"
+            ):
+                await self._keep_messages(is_refused)
+
+    async def _keep_messages(self, is_refused: bool) -> None:
+        memory = self._memory or await Memory.recall(self._turn, self._plan.options, self._plan.codec)
+        newest = None if self._memory is None else self._saver.newest(self._root)
+        if newest is None or newest["id"] == self._seed["id"] or newest["metadata"]["source"] == "input":
+            messages = memory.messages + self._plan.codec.encode(self._arrived)
+        else:
+            messages = newest["channel_values"].get("messages", [])
+        if isinstance(messages, list) and is_refused:
+            memory.keep_messages(memory.without_unanswered(messages), {})
+        elif isinstance(messages, list):
+            memory.keep_messages(messages, self._calls.results())
+
+    # The graph
+
+    def _start(self) -> None:
+        self._graph = asyncio.create_task(self._go(), context=self._variables.copy())
+
+    async def _go(self) -> None:
+        running_calls.set(self._calls)
+        is_in_node.set(True)
+        try:
+            if self._memory is None:
+                await self._log.add({"remember": self._plan.options.remember})
+            graph = self._plan.graph.copy({"checkpointer": self._saver})
+            while not await self._advance(graph):
+                pass
+        except asyncio.CancelledError:
+            self._log.fail(RuntimeError("the graph was cancelled from within"))
+            raise
+        except BaseException as error:
+            self._log.fail(error)
+
+    def _next_input(self) -> Any:
+        if self._saver.newest(self._root)["id"] != self._seed["id"]:
+            return Command(resume=self._answers) if self._answers else None
+        if self._input is not None:
+            return self._input
+        return {"messages": self._arrived} if self._plan.has_messages else text_of(self._turn.message)
+
+    async def _advance(self, graph: Graph) -> bool:
+        """Return `False` if it stopped for follow-ups, which it reads from its checkpoint when it goes on."""
+        self._has_joined, output, is_first, is_done = False, None, True, False
+        events: Any = graph.astream(
+            self._next_input(),
+            {"configurable": {"thread_id": self._root[0]}, "callbacks": [ToolEvents(self._turn)]},
+            context=self._context,
+            stream_mode=["checkpoints", "messages", "values"],
+            output_keys=graph.output_channels,
+            subgraphs=True,
+            durability="sync",
+        )
+        async with aclosing(events):
+            async for namespace, mode, data in events:
+                if mode == "messages" and isinstance(data[0], AIMessage):
+                    emit_text(self._turn, str(data[0].text))
+                elif mode == "values" and not namespace:
+                    output = data
+                elif mode == "checkpoints" and not namespace:
+                    # The first one's tasks may have begun in an earlier attempt. Later ones wait for us.
+                    if not is_first and self._is_before_a_request(data):
+                        await self._log.add({"join": True})
+                        if self._has_joined:
+                            return False
+                    is_first, is_done = False, not data["next"]
+        if interrupts := self._saver.interrupts(self._root) if not is_done else []:
+            await self._saver.write_held(ask=[[it.id, it.value, it.response_schema] for it in interrupts])
+        elif is_done:
+            await self._log.add({"result": plain_json(self._result_of(output), "the graph's result")})
+        else:
+            raise InvalidInput("a subgraph stopped at interrupt_before or interrupt_after; use interrupt()")
+        return True
+
+    def _is_before_a_request(self, event: dict[str, Any]) -> bool:
+        """Whether the tools' results go back to nodes that have run in this turn, as in an agent's loop.
+
+        If they lead on to the graph's end, nothing would read a follow-up.
+        """
+        if not (self._takes_follow_ups and event["next"] and event["metadata"]["source"] == "loop"):
+            return False
+        if not _has_all_results(event["values"].get("messages", ())):
+            return False
+        now, then = self._saver.newest(self._root)["versions_seen"], self._seed["versions_seen"]
+        return all(now.get(node) != then.get(node) for node in event["next"])
+
+    def _result_of(self, output: Any) -> object:
+        if self._plan.output is not None:
+            return self._plan.output(output)
+        if not (self._plan.has_messages and isinstance(output, dict) and output.get("messages")):
+            return output
+        if output.get("structured_response") is not None:
+            return output["structured_response"]
+        last = output["messages"][-1]
+        return str(last.text) if isinstance(last, BaseMessage) else last
+
+
+def _has_all_results(messages: Sequence[object]) -> bool:
+    """Whether every call has just got its result. A message between the two would be refused."""
+    answered: set[str] = set()
+    for message in reversed(messages):
+        if not isinstance(message, ToolMessage):
+            return bool(answered) and answered >= {it["id"] for it in getattr(message, "tool_calls", ())}
+        answered.add(message.tool_call_id)
+    return False
+
+
+def _is_readable(message: Message) -> bool:
+    return all(isinstance(it, dict) and isinstance(it.get("type"), str) for it in message.attachments)
+
+
+def _as_human(message: Message) -> HumanMessage:
+    if not _is_readable(message):
+        raise InvalidInput(
+            'an attachment must be a LangChain content block, such as {"type": "image", "url": ...}'
+        )
+    text = text_of(message)
+    blocks: list[Any] = [*([{"type": "text", "text": text}] if text else []), *message.attachments]
+    return HumanMessage(blocks if message.attachments else text, id=message.submission_id)
+
+
+def guarded(turn: Turn) -> Turn:
+    return cast("Turn", _GuardedTurn(turn))
+
+
+class _GuardedTurn:
+    """The turn, for the graph's context. A replay would never find the calls that a finished node made."""
+
+    _turn: Turn
+
+    def __init__(self, turn: Turn) -> None:
+        vars(self)["_turn"] = turn
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return Turn  # The context's schema may check.
+
+    def __getattr__(self, name: str) -> object:
+        if name in _NOT_FOR_NODES and is_in_node.get():
+            raise InvalidInput(
+                f"turn.{name} is inside a node, which a replay would skip; move it into a tool"
+            )
+        return getattr(object.__getattribute__(self, "_turn"), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._turn, name, value)

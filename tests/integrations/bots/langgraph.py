@@ -1,0 +1,52 @@
+from dataclasses import dataclass
+
+from langchain.agents import create_agent
+from langchain.tools import ToolRuntime, tool
+from langchain_openai import ChatOpenAI
+from langgraph.types import interrupt
+
+from coordinator.integrations.langgraph import as_agent
+
+
+@dataclass
+class Customer:
+    name: str
+
+
+def model_of(client):
+    """Its blocking client is of no use, so that nothing can go round the given one."""
+    clients = {"root_async_client": client, "async_client": client.chat.completions, "client": object()}
+    return ChatOpenAI(model="mock", api_key="none", base_url=str(client.base_url), **clients)
+
+
+def tools_of(act):
+    @tool
+    async def look_up(order: int) -> str:
+        """Find an order."""
+        return await act("look_up", order)
+
+    @tool
+    async def charge(order: int) -> str:
+        """Take the money for an order."""
+        return await act("charge", order)
+
+    @tool
+    async def refund(order: int) -> str:
+        """Give the money back."""
+        if interrupt({"tool": "refund", "arguments": {"order": order}}) is not True:
+            return "The refund was not approved."
+        return await act("refund", order)
+
+    @tool
+    async def whoami(order: int, runtime: ToolRuntime[Customer]) -> str:
+        """Name the customer."""
+        return await act("whoami", runtime.context.name)
+
+    return [look_up, charge, refund, whoami]
+
+
+def make(client, act, *, instructions="Be kind.", **options):
+    graph = create_agent(model_of(client), tools_of(act), system_prompt=instructions, context_schema=Customer)
+    return as_agent(
+        "support", graph, context=lambda turn: Customer(turn.session.id), once=["charge"], **options
+    )
