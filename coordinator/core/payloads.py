@@ -10,6 +10,12 @@ from coordinator_storage.submissions.tables import PAYLOADS, SubmissionRow, read
 from .commands import Reading, look
 
 _READ_AHEAD_ROWS = 64
+_INPUT_BYTES = 500
+
+
+def _cost(row: SubmissionRow) -> int:
+    """In memory, where even the shortest message has its records."""
+    return row.payload_size + _INPUT_BYTES
 
 
 def read_inputs(rows: list[SubmissionRow]) -> Reading[list[SubmissionInput | None]]:
@@ -26,16 +32,14 @@ class PayloadCache:
         self._size = 0
 
     def offer(self, row: SubmissionRow, input: SubmissionInput | None, *, always: bool = False) -> None:
-        if (
-            always or self._size + row.payload_size <= self._capacity
-        ) and row.submission_id not in self._inputs:
+        if (always or self._size + _cost(row) <= self._capacity) and row.submission_id not in self._inputs:
             self._inputs[row.submission_id] = input
-            self._size += row.payload_size
+            self._size += _cost(row)
 
     def drop(self, row: SubmissionRow) -> None:
         if row.submission_id in self._inputs:
             del self._inputs[row.submission_id]
-            self._size -= row.payload_size
+            self._size -= _cost(row)
             if not self._inputs:
                 self._inputs.clear()  # That frees its table.
 
@@ -48,13 +52,13 @@ class PayloadCache:
     def get(self, ledger: SubmissionLedger, row: SubmissionRow) -> Reading[SubmissionInput | None]:
         """The row's input, or `None` if it is unreadable. A miss also reads the rows that follow."""
         if row.submission_id not in self._inputs:
-            rows, room = [row], self._capacity - row.payload_size
+            rows, room = [row], self._capacity - _cost(row)
             for later in dropwhile(lambda queued: queued.sequence <= row.sequence, ledger.queue.values()):
-                room -= later.payload_size
+                room -= _cost(later)
                 if room < 0 or len(rows) == _READ_AHEAD_ROWS:
                     break
                 rows.append(later)
             inputs = yield from read_inputs(rows)
             self._inputs = {read.submission_id: input for read, input in zip(rows, inputs, strict=True)}
-            self._size = sum(read.payload_size for read in rows)
+            self._size = sum(_cost(read) for read in rows)
         return self._inputs[row.submission_id]

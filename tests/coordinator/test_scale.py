@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from coordinator import Agent, Subtask, open_coordinator
+from coordinator_storage import SubmissionInput
 from coordinator_storage.environment import Environment
 
 from .api.rigs import DAY, Gates, echo, gather, inputs_of, result_of, settled, value_of
@@ -234,3 +235,13 @@ async def test_opening_and_closing_set_few_sessions_in_motion_at_once(machine, a
         await trio.sleep(1)
         assert hub.statistics().busy_sessions == (0 if work == "overdue" else 600)
     assert passes.most < 300
+
+
+async def test_a_backlog_of_short_messages_is_not_all_kept_in_memory(machine, autojump_clock):
+    async def chat(turn):
+        await turn.ask("hold", None)
+
+    async with machine.open(chat) as hub:
+        await hub.session("chat", "alice").send_many(["ok"] * 3000)
+        await trio.sleep(1)
+        assert sum(type(it) is SubmissionInput and it.message.body == "ok" for it in gc.get_objects()) < 1000

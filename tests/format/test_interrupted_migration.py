@@ -128,3 +128,17 @@ async def test_every_value_of_every_row_is_kept(tmp_path, monkeypatch, rows_at_o
             )
             sql = f"select {columns.get} from {table}"
             assert Counter(after.execute(sql)) == Counter(before.execute(sql)), table
+
+
+async def test_large_rows_take_the_pages_that_they_had_and_a_users_views_go_on(tmp_path):
+    path = shutil.copy(FIXTURE, tmp_path / "bot.db")
+    with closing(apsw.Connection(str(path))) as file:
+        file.executemany("insert into payloads values (?, ?)", [(str(n), "x" * 2**20) for n in range(16)])
+        file.execute("create view mine as select count(*) from submissions natural join calls")
+        count = file.execute("select * from mine").get
+    size = path.stat().st_size
+    async with open_store(path):
+        pass
+    assert path.stat().st_size < size + 2 * 2**20
+    with closing(apsw.Connection(str(path))) as file:
+        assert file.execute("select * from mine").get == count

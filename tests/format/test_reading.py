@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from coordinator_storage import copy_database, open_store
+from coordinator_storage import Unavailable, copy_database, open_store
 
 from ..coordinator.cli.scene import run_json
 from .test_format import FIXTURE, Later
@@ -51,9 +51,11 @@ def test_the_commands_read_it(old):
     assert run_json("check", old)["ok"]
 
 
-async def test_a_reader_goes_on_when_an_owner_migrates_the_file(tmp_path):
+async def test_a_reader_is_told_once_that_an_owner_has_migrated_the_file_and_then_goes_on(tmp_path):
     path = shutil.copy(FIXTURE, tmp_path / "bot.db")
     async with open_store(path, read_only=True, environment=Later()) as reader:
         before = await reader.submissions.list_running_submissions()
         async with open_store(path):
+            with pytest.raises(Unavailable, match="just migrated"):
+                await reader.submissions.list_running_submissions()
             assert before == await reader.submissions.list_running_submissions() != []

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator import Agent, open_coordinator
-from coordinator_storage import Unavailable
+from coordinator_storage import Unavailable, open_store
 from coordinator_storage.inspection.paging import rows
 from coordinator_storage.journal import Batch, Index, Journal, Lookup, Query, Row, Schema, Table, open_backend
 from coordinator_storage.journal.encodings import HEX, affixes, choice, since
 from coordinator_storage.schema import SCHEMA
+from coordinator_storage.testing.submissions.steps import direct
 
 from .rigs import SetClock
 
@@ -146,3 +147,12 @@ async def test_an_index_that_leads_in_a_circle_is_reported(loop):
     with pytest.raises(Unavailable, match="out of order"):
         async for _ in rows(Damaged(), Query(ITEMS, order=("at",), columns=("at",))):
             pass
+
+
+async def test_busy_sessions_are_listed_by_key(database):
+    names = [(id, name) for id in ("a", "a0") for name in ("b", "default", "e", "my default", "z")]
+    async with open_store(database) as store:
+        for id, name in names:
+            await store.submissions.admit_direct(direct(id + name, id=id, session=name))
+        keys = [session["key"] async for session in store.inspector.sessions(busy=True)]
+    assert (len(keys), keys) == (len(names), sorted(keys))

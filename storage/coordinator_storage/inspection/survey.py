@@ -24,10 +24,19 @@ _LANES_REMEMBERED = 100_000
 
 
 async def heads(journal: Journal) -> AsyncIterator[SubmissionRow]:
-    """Each busy session's oldest unsettled row, by session."""
+    """Each busy session's oldest unsettled row, by key. Only among one instance's may the index differ."""
     query = attrs.evolve(unsettled(), limit=1)
-    while found := await journal.select(query):
-        yield found[0]
+    of_instance: dict[str, SubmissionRow] = {}
+    instance = None
+    while True:
+        found = await journal.select(query)
+        last, instance = instance, found[0].session_key.rpartition(":")[0] if found else None
+        if instance != last:
+            for key in sorted(of_instance):
+                yield of_instance.pop(key)
+        if not found:
+            return
+        of_instance[found[0].session_key] = found[0]
         query.where = [*unsettled().where, ("session_key", ">", found[0].session_key)]
         await trio.lowlevel.checkpoint()
 

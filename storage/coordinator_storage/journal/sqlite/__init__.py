@@ -90,7 +90,7 @@ class SqliteBackend(SqliteBase):
         if not (version := self._stored_version(self._reader)):
             raise IncompatibleDatabase(f"{self._name} is empty; open it for writing once, to set it up")
         self._mark_in_use(self._reader, self._in_use)
-        self._fetch = fetch if version == self._schema.version else OlderFormat().fetch
+        self._fetch = fetch if version == self._schema.version else OlderFormat(self._name, version).fetch
 
     async def _connect_as_owner(self, ownership: Ownership) -> None:
         ownership.check_names()

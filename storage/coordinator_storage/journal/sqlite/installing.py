@@ -1,6 +1,13 @@
-"""Making a file's tables, or bringing them up from an older format. Either is one transaction."""
+"""Making a file's tables, or bringing them up from an older format. Either is one transaction.
+
+A table that gains encodings is copied a piece at a time, and each piece is deleted before the next. So
+the new table takes the pages of the old, and the file hardly grows. SQLite keeps in memory what one
+statement overwrites, so a piece is bounded in bytes. The log holds it all until the commit.
+"""
 
 import logging
+from bisect import bisect_right
+from itertools import accumulate
 from typing import Any
 
 import apsw
@@ -14,8 +21,8 @@ APPLICATION_ID = 0x53434F52  # "SCOR"
 
 logger = logging.getLogger("coordinator")
 
-_ROWS_AT_ONCE = 64
-"""SQLite keeps in memory what one statement overwrites, and a row may be as large as a message."""
+_ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**20
 _ROWS_BETWEEN_REPORTS = 2**18
 
 
@@ -39,16 +46,21 @@ def install(connection: apsw.Connection, schema: Schema, stored: int, owner: str
 
 
 def _encode(connection: apsw.Connection, table: Table[Any]) -> None:
-    """Rewrite a plain table. Each row is deleted once it is copied, so the new table takes its pages."""
-    layout = layout_of(table)
-    total = connection.execute(f'select count(*) from "{table.name}"').get
+    """The view takes the plain table's name, so a user's own views of that go on working."""
+    layout, plain = layout_of(table), f'"{table.name}"'
     for index in table.indexes:
         connection.execute(f'drop index if exists "{index.name}"')
-    connection.execute(";".join([f'alter table "{table.name}" rename to plain', *layout.create()]))
-    first = f"plain order by rowid limit {_ROWS_AT_ONCE}"
-    move = f"{layout.insert_from(first)}; delete from plain where rowid in (select rowid from {first})"
-    for done in range(0, total, _ROWS_AT_ONCE):
-        if done % _ROWS_BETWEEN_REPORTS == 0:
+    connection.execute(";".join(layout.create_table()))
+    size = " + ".join(f'ifnull(octet_length("{it.name}"), 0)' for it in table.columns if not it.is_integer)
+    outline = f"select rowid, {size} from {plain} order by rowid limit {_ROWS_AT_ONCE}"
+    piece = f"{plain} where rowid <= :last"
+    total, done, report_at = connection.execute(f"select count(*) from {plain}").get, 0, 0
+    while rows := connection.execute(outline).fetchall():
+        if done >= report_at:
             logger.info("migrating the table %s: %d of %d rows are done", table.name, done, total)
-        connection.execute(move)
-    connection.execute("drop table plain")
+            report_at += _ROWS_BETWEEN_REPORTS
+        sizes: list[Any] = [size for _, size in rows]
+        count = max(1, bisect_right(list(accumulate(sizes)), _BYTES_AT_ONCE))
+        connection.execute(f"{layout.insert_from(piece)}; delete from {piece}", {"last": rows[count - 1][0]})
+        done += count
+    connection.execute(f"drop table {plain}; {layout.create_view()}")

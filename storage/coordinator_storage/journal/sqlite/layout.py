@@ -57,7 +57,10 @@ class Layout:
 
     # Creating
 
-    def create(self) -> Iterator[str]:
+    def create(self) -> list[str]:
+        return [*self.create_table(), *([self.create_view()] if self._encodings else [])]
+
+    def create_table(self) -> Iterator[str]:
         table = self._table
         columns = ", ".join(
             f'"{c.name}" {"any" if c.name in self._encodings else "integer" if c.is_integer else "text"}'
@@ -69,9 +72,10 @@ class Layout:
         for index in table.indexes:
             partial = f" where {index.predicate}" if index.where else ""
             yield f'create index "{index.name}" on {self.name} ({quote(index.columns)}){partial}'
-        if self._encodings:
-            plain = f"select {self._plain(table.names)} from {self.name}"
-            yield f'create view "{table.name}" ({quote(table.names)}) as {plain}'
+
+    def create_view(self) -> str:
+        name, columns = self._table.name, self._table.names
+        return f'create view "{name}" ({quote(columns)}) as select {self._plain(columns)} from {self.name}'
 
     def insert_from(self, source: str) -> str:
         """`source` has the table's columns, with plain values."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import apsw
 
+from ...errors import Unavailable
 from ..changes import Batch
 from ..tables import Lookup, Read, Table, Values, as_query
 from .layout import Layout, Statement, layout_found, layout_of
@@ -82,15 +83,16 @@ def fetch(connection: apsw.Connection, reads: Sequence[Read]) -> list[list[Value
 class OlderFormat:
     """Reads a file that has not been migrated: a table that it lacks is empty, and a column null."""
 
-    def __init__(self) -> None:
-        self._schema_version = None
+    def __init__(self, name: str, version: int) -> None:
+        self._name = name
+        self._version = version
         self._layouts: dict[Table[Any], Layout] = {}
 
     def fetch(self, connection: apsw.Connection, reads: Sequence[Read]) -> list[list[Values]]:
         with connection:
-            # An owner may migrate the file between two reads.
-            if (version := connection.execute("pragma schema_version").get) != self._schema_version:
-                self._schema_version, self._layouts = version, {}
+            # A migration reorders the indexes, so a walk that went on would skip rows or repeat them.
+            if connection.execute("pragma user_version").get != self._version:
+                raise Unavailable(f"an owner has just migrated {self._name}; read it again")
             for table in {read.table for read in reads} - self._layouts.keys():
                 self._layouts[table] = layout_found(connection, table)
             selects = [self._layouts[read.table].select(as_query(read)) for read in reads]
