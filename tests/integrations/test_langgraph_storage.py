@@ -27,10 +27,10 @@ from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr
 from coordinator import InvalidInput, ReplayMismatch
 from coordinator.aio import open_coordinator
 from coordinator.integrations.langgraph import as_agent
-from coordinator.integrations.langgraph._classes import find_classes
-from coordinator.integrations.langgraph._codec import Codec
-from coordinator.integrations.langgraph._log import Log
-from coordinator.integrations.langgraph._saver import Saver
+from coordinator.integrations.langgraph.classes import find_classes
+from coordinator.integrations.langgraph.codec import Codec
+from coordinator.integrations.langgraph.log import Log
+from coordinator.integrations.langgraph.saver import Saver
 from coordinator.testing import run_turn
 from coordinator_sim import effect, sweep
 

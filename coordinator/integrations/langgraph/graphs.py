@@ -11,7 +11,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
 from ... import InvalidInput
-from ._tools import with_steps
+from .tools import with_steps
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 

@@ -36,13 +36,12 @@ from coordinator_storage.values import Json, digest
 
 from ... import InvalidInput, ReplayMismatch, StaleAttempt, StepFailed, StepInterrupted, Turn
 from .._shared import INTERRUPTED, emit_tool_result
-from ._codec import Codec
-from ._log import Log
+from .codec import Codec
+from .guard import is_in_node
+from .log import Log
 
 running_calls: contextvars.ContextVar["ToolCalls"] = contextvars.ContextVar("running_calls")
 """It is set inside the graph."""
-is_in_node: contextvars.ContextVar[bool] = contextvars.ContextVar("is_in_node", default=False)
-"""Inside the graph, and not inside a tool's step."""
 
 TASK_PREFIX = "tool call "
 

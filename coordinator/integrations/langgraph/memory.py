@@ -20,7 +20,7 @@ from coordinator_storage.values import Json, dumps
 
 from ... import ReplayMismatch, Turn
 from .. import _shared
-from ._codec import Codec
+from .codec import Codec
 
 KEY = "langgraph"
 

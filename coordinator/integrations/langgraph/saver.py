@@ -32,10 +32,10 @@ from langgraph.types import Interrupt
 
 from coordinator_storage.values import Json
 
-from ._codec import Codec, plain_json
-from ._log import Record
-from ._pieces import Pieces
-from ._tools import TASK_PREFIX
+from .codec import Codec, plain_json
+from .log import Record
+from .pieces import Pieces
+from .tools import TASK_PREFIX
 
 Place: TypeAlias = tuple[str, str]
 """A thread, and the namespace of a graph or a subgraph in it."""

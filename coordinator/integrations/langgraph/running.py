@@ -16,9 +16,9 @@ is a task that writes to the log. It starts where the log ends, and starts afres
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 import attrs
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
@@ -27,19 +27,85 @@ from langgraph.types import Command
 
 from coordinator_storage.values import Json
 
-from ... import InvalidInput, Message, StepFailed, Turn
-from .._shared import Options, emit_text, text_of
-from ._codec import Codec, plain_json
-from ._events import ToolEvents
-from ._graphs import Graph, check_takes_a_message
-from ._log import Log, Record
-from ._memory import Memory
-from ._questions import ask_all
-from ._saver import Saver, is_lasting
-from ._tools import ToolCalls, is_in_node, running_calls
+from ... import Agent, InvalidInput, Message, Route, StepFailed, Turn
+from .._shared import REMEMBERED_TURNS, Maker, Options, check_maker, emit_text, make, require_asyncio, text_of
+from .classes import find_classes
+from .codec import Codec, plain_json
+from .events import ToolEvents
+from .graphs import Graph, adapt, check_takes_a_message
+from .guard import guarded, is_in_node
+from .log import Log, Record
+from .memory import Memory
+from .questions import ask_all
+from .saver import Saver, is_lasting
+from .tools import ToolCalls, running_calls
 
 _REFUSALS = (ContextOverflowError, ModelInvalidRequestError)
-_NOT_FOR_NODES = ("ask", "call", "now", "post", "sleep", "spawn", "step", "take", "tell", "append", "compact")
+
+
+def as_agent(
+    name: str,
+    graph: Graph,
+    *,
+    context: Maker | None = None,
+    input: Maker | None = None,
+    output: Callable[[Any], object] | None = None,
+    types: Collection[type] = (),
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+    **options: Any,
+) -> Agent:
+    """An agent whose every turn is a `run` of the graph.
+
+    Here `context` and `input` are functions of the turn. The other options are those of `Agent`.
+    """
+    check_maker(context, "context")
+    check_maker(input, "input")
+    plan = _plan(graph, output, types, Options(once, remember, ask_to))
+    if input is None:
+        check_takes_a_message(graph)
+
+    async def handler(turn: Turn) -> Json:
+        require_asyncio("LangGraph")
+        return await Run(turn, plan, await make(input, turn), await make(context, guarded(turn))).run()
+
+    return Agent(name, handler, **options)
+
+
+async def run(
+    turn: Turn,
+    graph: Graph,
+    input: object = None,
+    *,
+    context: object = None,
+    output: Callable[[Any], object] | None = None,
+    types: Collection[type] = (),
+    once: Collection[str] = (),
+    remember: int = REMEMBERED_TURNS,
+    ask_to: Route | None = None,
+) -> Json:
+    """Run a compiled graph or an `@entrypoint` to its end, and return its result as JSON.
+
+    `input` takes the place of the turn's message, and `output(state)` of the last message's text. `types` are
+    classes in the state that the graph's code does not mention. `once` names the tools that a crash must not
+    repeat. The graph sees `remember` earlier turns, and its interrupts are questions, which go to `ask_to`.
+    """
+    require_asyncio("LangGraph")
+    plan = _plan(graph, output, types, Options(once, remember, ask_to))
+    return await Run(turn, plan, input, guarded(turn) if context is turn else context).run()
+
+
+def _plan(
+    graph: Graph, output: Callable[[Any], object] | None, types: Collection[type], options: Options
+) -> "Plan":
+    if output is not None and not callable(output):
+        raise InvalidInput(
+            'output must be a function of the final state, such as lambda state: state["answer"]'
+        )
+    if not isinstance(types, Collection) or not all(isinstance(it, type) for it in types):
+        raise InvalidInput("types must be a list of classes, such as types=[Order]")
+    return Plan(adapt(graph, options.once), Codec(find_classes(graph, *types)), options, output)
 
 
 @attrs.frozen
@@ -266,30 +332,3 @@ def _as_human(message: Message) -> HumanMessage:
     text = text_of(message)
     blocks: list[Any] = [*([{"type": "text", "text": text}] if text else []), *message.attachments]
     return HumanMessage(blocks if message.attachments else text, id=message.submission_id)
-
-
-def guarded(turn: Turn) -> Turn:
-    return cast("Turn", _GuardedTurn(turn))
-
-
-class _GuardedTurn:
-    """The turn, for the graph's context. A replay would never find the calls that a finished node made."""
-
-    _turn: Turn
-
-    def __init__(self, turn: Turn) -> None:
-        vars(self)["_turn"] = turn
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return Turn  # The context's schema may check.
-
-    def __getattr__(self, name: str) -> object:
-        if name in _NOT_FOR_NODES and is_in_node.get():
-            raise InvalidInput(
-                f"turn.{name} is inside a node, which a replay would skip; move it into a tool"
-            )
-        return getattr(object.__getattribute__(self, "_turn"), name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._turn, name, value)
