@@ -447,6 +447,16 @@ async def test_human_in_the_loop_takes_a_plain_answer_or_a_decision(program, mod
 
 
 @on_asyncio
+async def test_a_graphs_own_approval_is_not_taken_for_the_middlewares():
+    def ask(state):
+        answer = interrupt({"type": "tool_approval", "tool_call_id": "1"})
+        return {"messages": [AIMessage("refunded" if answer else "declined")]}
+
+    ran = await run_turn(as_agent("bot", chain(MessagesState, ask)), "hi", answers={"interrupt": False})
+    assert ran.result == "declined"
+
+
+@on_asyncio
 async def test_a_structured_response_is_the_result_of_its_own_turn_alone(program, model, tools):
     class Verdict(BaseModel):
         order: int

@@ -8,6 +8,8 @@ from ... import InvalidInput, Turn
 from ...schemas import check_against
 from .._shared import Options, logger
 
+_PER_CALL_KEYS = {"type", "tool_call_id", "name", "args", "description"}
+
 
 async def ask_all(turn: Turn, options: Options, interrupts: list[Json]) -> dict[str, Json]:
     """Each is `[id, value, schema]`. Returns the answers by id, once all have come."""
@@ -19,7 +21,7 @@ async def _ask(turn: Turn, options: Options, value: Json, schema: Json) -> Json:
     while True:
         answer = await turn.ask("interrupt", value, to=options.ask_to)
         try:
-            answer = _as_decisions(value, answer)
+            answer = _as_decisions(value, schema, answer)
             if schema is not None:
                 check_against(dumps(schema), dumps(answer), "the answer")
         except InvalidInput as error:  # The graph would fail on it.
@@ -28,14 +30,17 @@ async def _ask(turn: Turn, options: Options, value: Json, schema: Json) -> Json:
             return answer
 
 
-def _as_decisions(value: Json, answer: Json) -> Json:
-    """LangChain's human-in-the-loop middleware takes decisions. Let a plain yes or no stand for those."""
+def _as_decisions(value: Json, schema: Json, answer: Json) -> Json:
+    """LangChain's human-in-the-loop middleware takes decisions. Let a plain yes or no stand for those.
+
+    Only its exact questions count: to a graph's own `if interrupt(...)`, a decision to reject is true.
+    """
     if not isinstance(value, dict):
         return answer
     decision = {"type": "approve" if answer is True else "reject"}
     if answer and isinstance(answer, str):
         decision["message"] = answer
-    if value.get("type") == "tool_approval" and "tool_call_id" in value:
+    if schema is not None and value.keys() == _PER_CALL_KEYS and value["type"] == "tool_approval":
         return answer if isinstance(answer, dict) else decision
     if value.keys() != {"action_requests", "review_configs"}:
         return answer
