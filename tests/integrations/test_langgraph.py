@@ -354,11 +354,12 @@ async def test_a_tools_command_survives_a_restart(program, model, tools):
     assert program.provider.log.count("add 5") == 1
 
 
+@pytest.mark.parametrize(("fake", "text"), [({"paid": True}, '{"paid": true}'), (None, "null")])
 @on_asyncio
-async def test_a_unit_test_can_fake_a_tool(model, tools, provider):
+async def test_a_unit_test_can_fake_a_tool(model, tools, fake, text):
     agent = as_agent("bot", create_agent(model, tools))
-    ran = await run_turn(agent, "call look_up 1, call charge 2", steps={"tool charge": {"paid": True}})
-    assert ran.result.endswith('results: look_up 1 is done / {"paid": true}')
+    ran = await run_turn(agent, "call look_up 1, call charge 2", steps={"tool charge": fake})
+    assert ran.result.endswith(f"results: look_up 1 is done / {text}")
 
 
 @on_asyncio

@@ -46,6 +46,8 @@ running_calls: contextvars.ContextVar["ToolCalls"] = contextvars.ContextVar("run
 TASK_PREFIX = "tool call "
 
 _UNSET = object()
+_NO_RESULT = {"no result": True}
+"""What a step stores if its tool gave none. A unit test may give `None` for a result."""
 
 
 @attrs.frozen
@@ -129,7 +131,9 @@ class ToolCalls:
         except Exception as error:  # It is not the tool's, so the graph must not handle it.
             self._log.fail(error)
             raise asyncio.CancelledError from error
-        if result is None or (isinstance(result, dict) and list(result) == ["output"]):
+        if result == _NO_RESULT:
+            return None
+        if isinstance(result, dict) and list(result) == ["output"]:
             return result
         return {"text": result if isinstance(result, str) else json.dumps(result)}
 
@@ -150,7 +154,7 @@ class ToolCalls:
                     raise
             else:
                 return self._stored(output)
-        return None
+        return _NO_RESULT
 
     async def _work_on(self, request: _Request) -> object:
         """Run it inside this step, with whatever context variables the graph has set around the call."""
