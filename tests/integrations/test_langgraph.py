@@ -160,6 +160,10 @@ def chain(state, *nodes, **options):
     return StateGraph(state).add_sequence(nodes).add_edge(START, nodes[0].__name__).compile(**options)
 
 
+def as_subgraph(graph):
+    return StateGraph(MessagesState).add_node("inner", graph).add_edge(START, "inner").compile()
+
+
 def echo(state):
     return {"messages": [AIMessage(" ".join(it.text for it in state["messages"] if it.type != "ai"))]}
 
@@ -181,7 +185,7 @@ async def test_of_several_calls_in_one_node_only_the_unfinished_is_made_again(pr
         node = node.with_fallbacks([RunnableLambda(echo)]).with_config(tags=["shop"])
     graph = hand_built(model, node)
     if wrap == "as a subgraph":
-        graph = StateGraph(MessagesState).add_node("inner", graph).add_edge(START, "inner").compile()
+        graph = as_subgraph(graph)
     message = "call look_up 1, call look_up 2, call charge 3"
     result = await program.cut_at(
         ["look_up 2", "charge 3"], graph, message, stored="1 is done", once=["charge"]
@@ -256,27 +260,31 @@ async def test_a_tool_can_spawn_a_subagent_whose_completion_is_a_later_message(p
         await until(lambda: "[completion]" in str(program.provider.requests[-1][-1]))
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
 @on_asyncio
-async def test_a_tool_that_waits_parks_the_turn_even_after_another_has_failed(program, model, provider):
+async def test_a_tool_that_waits_parks_the_turn_even_after_another_has_failed(program, is_nested):
     @tool
     async def wait(order: int, runtime: ToolRuntime[Turn]) -> str:
         """Ask."""
         if order == 1:
-            await provider.arrive("failing")
             raise KeyError(order)
         return await runtime.context.ask("colour", order)
 
-    graph = hand_built(model, ToolNode([wait], handle_tool_errors=True))
-    provider.hold("failing")
+    def call(state):
+        order = len(state["messages"])
+        calls = [{"id": str(order), "name": "wait", "args": {"order": order}}]
+        return {"messages": [AIMessage("", tool_calls=calls)]}
+
+    node = ToolNode([wait], handle_tool_errors=True)
+    builder = StateGraph(MessagesState).add_sequence([call, node, ("again", call), ("last", node)])
+    graph = builder.add_edge(START, "call").compile()
+    graph = as_subgraph(graph) if is_nested else graph
     async with program.open(graph, context=lambda turn: turn) as alice:
-        receipt = await alice.send("call wait 1")
-        await provider.reached("failing")
-        await alice.send("call wait 2")
-        provider.release()
+        receipt = await alice.send("go")
         await until_state(alice, "waiting")
     async with program.open(graph, context=lambda turn: turn) as alice:
         await alice.answer("red")
-        assert (await program.result(receipt)).endswith("results: red")
+        assert await program.result(receipt) == "red"
 
 
 @pytest.mark.parametrize("retried_by", ["the node", "middleware"])

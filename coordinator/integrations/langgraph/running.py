@@ -172,8 +172,9 @@ class Run:
     async def _apply(self, record: Record) -> None:
         if "changes" in record:
             self._saver.apply(record)
-            if any("checkpoint" in it and not it["at"][1] for it in record["changes"]):
-                self._calls.expect_no_more()
+            for change in record["changes"]:
+                if "checkpoint" in change:
+                    self._calls.expect_no_more(change["at"][1])
         if "remember" in record:
             await self._recall(record["remember"])
             self._arrived += await self._take()

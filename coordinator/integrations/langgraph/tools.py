@@ -72,6 +72,8 @@ class _Request:
 @attrs.define
 class _Call:
     id: str
+    namespace: str
+    """Of the graph whose node made it."""
     requests: asyncio.Queue[_Request | None] = attrs.Factory(asyncio.Queue)
     step: asyncio.Task[Json] = attrs.field(init=False)
     """Its result is `None` if the tool has given none, and the call may be made again."""
@@ -93,15 +95,15 @@ class ToolCalls:
 
     # For the reader of the log
 
-    def open(self, key: str, id: str, name: str) -> None:
-        call = self._calls[key] = _Call(id)
+    def open(self, key: str, id: str, name: str, namespace: str) -> None:
+        call = self._calls[key] = _Call(id, namespace)
         step = self._step(name, key, partial(self._serve, call, name in self.once))
         call.step = asyncio.create_task(step, context=self._context.copy())
 
-    def expect_no_more(self) -> None:
-        """The nodes that made the calls so far have ended, so none of those will be tried again."""
+    def expect_no_more(self, namespace: str = "") -> None:
+        """That graph's nodes have ended, so none of their calls will be tried again. The root's hold all."""
         for call in self._calls.values():
-            if not call.step.done():
+            if namespace in ("", call.namespace) and not call.step.done():
                 call.requests.put_nowait(None)
 
     async def close(self, *, cancel: bool = False) -> None:
@@ -192,13 +194,15 @@ class ToolCalls:
 
     # For the graph
 
-    async def make(self, key: str, id: str, name: str, work: Callable[[], Awaitable[object]]) -> object:
+    async def make(
+        self, key: str, id: str, name: str, namespace: str, work: Callable[[], Awaitable[object]]
+    ) -> object:
         request = _Request(work, contextvars.copy_context(), asyncio.get_running_loop().create_future())
         try:
             while True:
                 call = self._calls.get(key)
                 if call is None or (call.step.done() and call.step.result() is None):
-                    await self._log.add({"tool": [key, id, name]})
+                    await self._log.add({"tool": [key, id, name, namespace]})
                     call = self._calls[key]
                 call.requests.put_nowait(request)
                 ends: list[asyncio.Future[Any]] = [call.step, request.failure]
@@ -271,7 +275,8 @@ async def _call(tool: BaseTool, input: Any, config: Any = None, **more: Any) -> 
     if not (isinstance(input, dict) and input.get("type") == "tool_call" and config):
         return await tool.ainvoke(input, config, **more)
     calls, node = running_calls.get(), _node_run.get()
-    identity = digest([config["configurable"]["checkpoint_ns"], input["id"], input["name"]])[:20]
+    node_namespace = config["configurable"]["checkpoint_ns"]
+    identity = digest([node_namespace, input["id"], input["name"]])[:20]
     key = next(key for n in count() if (key := f"{identity} {n}") not in node.taken)
 
     async def call(config: RunnableConfig) -> object:
@@ -279,9 +284,8 @@ async def _call(tool: BaseTool, input: Any, config: Any = None, **more: Any) -> 
             name: dataclasses.replace(value, config=config) if isinstance(value, ToolRuntime) else value
             for name, value in input["args"].items()
         }
-        return await calls.make(
-            key, input["id"], tool.name, partial(tool.ainvoke, {**input, "args": arguments}, config, **more)
-        )
+        work = partial(tool.ainvoke, {**input, "args": arguments}, config, **more)
+        return await calls.make(key, input["id"], tool.name, node_namespace.rpartition("|")[0], work)
 
     node.taken.add(key)
     try:
