@@ -24,7 +24,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Overwrite, Send, interrupt
 from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr
 
-from coordinator import InvalidInput, ReplayMismatch
+from coordinator import InvalidInput, Limits, ReplayMismatch
 from coordinator.aio import open_coordinator
 from coordinator.integrations.langgraph import as_agent
 from coordinator.integrations.langgraph.classes import find_classes
@@ -144,6 +144,21 @@ async def test_storage_grows_in_step_with_the_length_of_a(tmp_path, long):
     ]
     early, late = (sizes[1] - sizes[0]) / 8, (sizes[2] - sizes[1]) / 16
     assert late < 1.3 * early and late < 8 * MESSAGE_BYTES
+
+
+@on_asyncio
+async def test_results_that_each_fit_the_limit_fit_when_they_come_together():
+    @task
+    async def read(page):
+        return noise(page)
+
+    @entrypoint()
+    async def graph(text):
+        return len(await asyncio.gather(*map(read, range(20))))
+
+    limits = Limits(message_bytes=2**15)
+    async with open_coordinator(":memory:", agents=[as_agent("bot", graph)], limits=limits) as hub:
+        assert await result_of(hub.session("bot", "alice"), "go") == 20
 
 
 # What

@@ -10,6 +10,7 @@ records is outside the steps, so that the turn can be parked while a tool waits 
 """
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import TypeAlias
@@ -22,7 +23,8 @@ from ... import Turn
 
 Record: TypeAlias = dict[str, Json]
 
-_BATCH_BYTES = 2**20
+_BATCH_BYTES = 2**14
+"""Records that are stored together must fit `Limits.message_bytes`, which a host may have lowered."""
 
 
 @attrs.frozen
@@ -43,11 +45,12 @@ class Log:
         self.has_writer = False
         """The reader clears it at a record that is the writer's last."""
 
-    async def add(self, record: Record, size: int = 0) -> None:
+    async def add(self, record: Record) -> None:
         """Return once it is durable, and has taken effect."""
         if self._is_closed or self._error is not None:
             raise asyncio.CancelledError
-        self._queue.append(waiting := _Waiting(record, size, asyncio.get_running_loop().create_future()))
+        waiting = _Waiting(record, len(json.dumps(record)), asyncio.get_running_loop().create_future())
+        self._queue.append(waiting)
         self._stirred.set()
         await waiting.applied
 

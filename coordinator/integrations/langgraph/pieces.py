@@ -26,7 +26,6 @@ class Pieces:
         self._stored: dict[str, Json] = {}
         self._known: set[str] = set()
         """Those that are stored, or on their way."""
-        self.bytes_packed = 0
 
     def add(self, pieces: dict[str, Json]) -> None:
         self._stored.update(pieces)
@@ -52,7 +51,6 @@ class Pieces:
         if digest not in self._known:
             self._known.add(digest)
             new[digest] = piece
-            self.bytes_packed += len(text)
         return digest
 
     def unpack(self, packed: Json) -> Json:

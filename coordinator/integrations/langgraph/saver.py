@@ -75,9 +75,9 @@ def _is_on_a_loop() -> bool:
 
 
 class Saver(BaseCheckpointSaver[int]):
-    """`store(record, size)` must see to it that `apply(record)` is called, in this attempt and the rest."""
+    """`store(record)` must see to it that `apply(record)` is called, in this attempt and the rest."""
 
-    def __init__(self, codec: Codec, store: Callable[[Record, int], Awaitable[None]]) -> None:
+    def __init__(self, codec: Codec, store: Callable[[Record], Awaitable[None]]) -> None:
         self._codec = codec
         self._store = store
         self._loop = asyncio.get_running_loop()
@@ -106,19 +106,14 @@ class Saver(BaseCheckpointSaver[int]):
                 if key[1] < 0 or key not in saved.writes:
                     saved.writes[key] = change["path"], channel, packed
 
-    def _record_of(self, changes: list[Record]) -> Record:
+    async def _write(self, *changes: Record, **more: Json) -> None:
         pieces: dict[str, Json] = {}
         for change in changes:
             if "checkpoint" in change:
                 change["checkpoint"] = self._pieces.pack(change["checkpoint"], pieces)
             for write in change.get("writes", ()):
                 write[1] = self._pieces.pack(write[1], pieces)
-        return {"changes": changes, "pieces": pieces}
-
-    async def _write(self, *changes: Record, **more: Json) -> None:
-        before = self._pieces.bytes_packed
-        record = self._record_of(list(changes))
-        await self._store({**record, **more}, self._pieces.bytes_packed - before)
+        await self._store({"changes": list(changes), "pieces": pieces, **more})
 
     async def write_held(self, **more: Json) -> None:
         """`more` goes in the same record."""
