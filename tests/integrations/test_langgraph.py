@@ -861,6 +861,23 @@ async def test_a_deploy_may_change_remember_under_a_parked_turn(program):
         assert await program.result(receipt) == f"{long} ask"
 
 
+@pytest.mark.parametrize("way", ["ask", Send("ask", {})], ids=["by an edge", "by a Send"])
+@on_asyncio
+async def test_a_turn_whose_node_a_deploy_removed_does_not_pass_for_completed(program, way):
+    def ask(state):
+        interrupt("well?")
+
+    builder = StateGraph(MessagesState).add_node(ask).add_conditional_edges(START, lambda state: way)
+    async with program.open(builder.compile()) as alice:
+        receipt = await alice.send("hi")
+        await until(program.hub.questions)
+    async with program.open(chain(MessagesState, echo)) as alice:
+        await alice.answer(True)
+        settlement = await program.hub.wait(receipt.submission_id)
+        assert settlement.outcome == "failed" and "the node 'ask'" in settlement.error.message
+        assert await result_of(alice, "again") == "hi again"
+
+
 @on_asyncio
 async def test_a_class_that_a_deploy_removed_is_forgotten(program, caplog):
     class State(MessagesState):

@@ -6,14 +6,17 @@ from typing import Any, TypeAlias
 from langchain_core.runnables import Runnable, RunnableBinding, RunnableWithFallbacks
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.channels.transcript import TranscriptChannel
+from langgraph.constants import TASKS
 from langgraph.graph import END, add_messages
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
-from ... import InvalidInput
+from ... import InvalidInput, ReplayMismatch
 from .tools import with_steps
 
 Graph: TypeAlias = Pregel[Any, Any, Any, Any]
+
+_TRIGGER_PREFIX = "branch:to:"
 
 
 def adapt(graph: Graph, once: frozenset[str]) -> Graph:
@@ -35,6 +38,17 @@ def check_takes_a_message(graph: Graph) -> None:
         raise InvalidInput(
             'the graph has no "messages", so it needs input=, such as lambda turn: {"q": turn.message.body}'
         )
+
+
+def check_can_resume(graph: Graph, values: dict[str, Any]) -> None:
+    """LangGraph passes over a node that is due and is gone, and ends as if its work were done."""
+    due = [key.removeprefix(_TRIGGER_PREFIX) for key in values if key.startswith(_TRIGGER_PREFIX)]
+    for node in (*due, *(send.node for send in values.get(TASKS, ()))):
+        if node not in graph.nodes:
+            raise ReplayMismatch(
+                f"the turn had come to the node {node!r}, which the graph no longer has; "
+                "keep a node until no unfinished turn is at it"
+            )
 
 
 def _adapt_graph(graph: Graph, tools: set[str]) -> Graph:

@@ -32,7 +32,7 @@ from .._shared import REMEMBERED_TURNS, Maker, Options, check_maker, emit_text, 
 from .classes import find_classes
 from .codec import Codec, plain_json
 from .events import ToolEvents
-from .graphs import Graph, adapt, check_takes_a_message
+from .graphs import Graph, adapt, check_can_resume, check_takes_a_message
 from .guard import guarded, is_in_node
 from .log import Log, Record
 from .memory import Memory
@@ -249,7 +249,8 @@ class Run:
             self._log.fail(error)
 
     def _next_input(self) -> Any:
-        if self._saver.newest(self._root)["id"] != self._seed["id"]:
+        if (newest := self._saver.newest(self._root))["id"] != self._seed["id"]:
+            check_can_resume(self._plan.graph, self._plan.codec.decode(newest["channel_values"]))
             return Command(resume=self._answers) if self._answers else None
         if self._input is not None:
             return self._input
