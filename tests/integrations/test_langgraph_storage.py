@@ -22,7 +22,7 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, Overwrite, Send, interrupt
-from pydantic import AfterValidator, BaseModel, Field, HttpUrl, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, HttpUrl, RootModel, SecretStr
 
 from coordinator import InvalidInput, Limits, ReplayMismatch
 from coordinator.aio import open_coordinator
@@ -186,7 +186,17 @@ class Page(BaseModel, Generic[T]):
     secret: SecretStr | None = None
 
 
-CODEC = Codec(find_classes(Page[Line]))
+class Draft(AIMessage):
+    version: int
+    is_shown: bool = True
+
+
+class Tags(RootModel[list[str]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+CODEC = Codec(find_classes(Page[Line], Draft, Tags))
 LINE = Line((Point(0, 1), Point(2, 3)), {Colour.RED})
 
 
@@ -200,6 +210,8 @@ LINE = Line((Point(0, 1), Point(2, 3)), {Colour.RED})
         Command(update={"all": Overwrite([])}, goto=[Send("node", LINE, timeout=5)]),
         [AIMessage("", tool_calls=[{"id": "1", "name": "f", "args": {}}]), RemoveMessage("7")],
         ToolMessage("", tool_call_id="", artifact=0, status="error"),
+        Draft("", version=0, is_shown=False),
+        Tags(["new"]),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -17,6 +17,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langgraph.types import Send
 from pydantic import BaseModel, TypeAdapter
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from coordinator_storage.values import Json
@@ -115,12 +116,12 @@ class Codec:
 
 
 def _parts_of(value: Any) -> object:
-    if isinstance(value, BaseMessage):  # Most of its fields are empty, and it is stored often.
-        return {name: part for name, part in value if name == "content" or (part and name != "type")} | {
-            name: part for name, part in value if name in ("artifact", "tool_call_id") and part is not None
-        }
     if isinstance(value, BaseModel):
-        return {**dict(value), ":unset": sorted(type(value).model_fields.keys() - value.model_fields_set)}
+        fields = type(value).model_fields
+        parts = {name: getattr(value, name) for name in fields} | (value.model_extra or {})
+        if isinstance(value, BaseMessage):  # Most of its fields are left alone, and it is stored often.
+            return {name: it for name, it in parts.items() if not _is_default(it, fields.get(name))}
+        return {**parts, ":unset": sorted(fields.keys() - value.model_fields_set)}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Enum):
@@ -138,6 +139,14 @@ def _parts_of(value: Any) -> object:
         f"the graph must store a {kind.__name__}, which would not come back from JSON as it is; "
         "use a dataclass or a pydantic model, or keep it in the context"
     )
+
+
+def _is_default(part: object, field: FieldInfo | None) -> bool:
+    if field is None:
+        return False
+    if field.default_factory in (dict, list):
+        return type(part) is field.default_factory and not part
+    return type(part) is type(field.default) and part == field.default
 
 
 def _build(kind: Any, parts: Any) -> object:
