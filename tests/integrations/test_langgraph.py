@@ -370,10 +370,12 @@ async def test_a_unit_test_can_fake_a_tool(model, tools, fake, text):
     assert ran.result.endswith(f"results: look_up 1 is done / {text}")
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
 @on_asyncio
-async def test_an_abort_remembers_the_results_that_had_come(program, model, tools, provider):
+async def test_an_abort_remembers_the_results_that_had_come(program, model, tools, provider, is_nested):
     provider.hold("look_up 2")
-    async with program.open(hand_built(model, ToolNode(tools))) as alice:
+    graph = hand_built(model, ToolNode(tools))
+    async with program.open(as_subgraph(as_subgraph(graph)) if is_nested else graph) as alice:
         await alice.send("call look_up 1, call look_up 2")
         await provider.reached("look_up 2")
         await program.has_stored("1 is done")
@@ -737,6 +739,24 @@ async def test_what_the_provider_refused_is_not_remembered(program, model):
             assert (await alice.prompt(message)).outcome == "failed"
         assert (await result_of(alice, "well?")).startswith("heard: call poison 1 / well?")
     assert "fail 400" not in str(program.provider.requests[-1])
+
+
+@pytest.mark.parametrize(("inner_is", "heard"), [("a node", "a inner b"), ("invoked", "a b")])
+@on_asyncio
+async def test_a_failed_subgraph_leaves_its_messages_only_if_they_are_its_parents(program, inner_is, heard):
+    def note(state):
+        return {"messages": ["inner"]} if state["messages"][-1].text == "a" else None
+
+    def check(state):
+        if state["messages"][-1].text == "inner":
+            raise ValueError
+
+    async def consult(state):
+        return {"messages": (await inner.ainvoke(state))["messages"][-1:]}
+
+    inner = chain(MessagesState, note, check, echo)
+    async with program.open(as_subgraph(inner if inner_is == "a node" else consult)) as alice:
+        assert [(await alice.prompt(it)).result for it in "ab"] == [None, heard]
 
 
 @on_asyncio

@@ -51,6 +51,14 @@ def check_can_resume(graph: Graph, values: dict[str, Any]) -> None:
             )
 
 
+def subgraph_with_messages(graph: Graph, namespace: str) -> Graph | None:
+    """The node that runs in that namespace, if it is a graph that hands its messages up."""
+    node = graph.nodes.get(namespace.rpartition("|")[2].partition(":")[0])
+    if node is not None and isinstance(node.bound, Pregel) and "messages" in node.bound.output_channels:
+        return node.bound
+    return None
+
+
 def _adapt_graph(graph: Graph, tools: set[str]) -> Graph:
     if graph.interrupt_before_nodes or graph.interrupt_after_nodes:
         raise InvalidInput(

@@ -32,7 +32,7 @@ from .._shared import REMEMBERED_TURNS, Maker, Options, check_maker, emit_text, 
 from .classes import find_classes
 from .codec import Codec, plain_json
 from .events import ToolEvents
-from .graphs import Graph, adapt, check_can_resume, check_takes_a_message
+from .graphs import Graph, adapt, check_can_resume, check_takes_a_message, subgraph_with_messages
 from .guard import guarded, is_in_node
 from .log import Log, Record
 from .memory import Memory
@@ -222,11 +222,22 @@ class Run:
         if newest is None or newest["id"] == self._seed["id"] or newest["metadata"]["source"] == "input":
             messages = memory.messages + self._plan.codec.encode(self._arrived)
         else:
-            messages = newest["channel_values"].get("messages", [])
+            messages = self._messages_so_far(self._plan.graph, "")
         if isinstance(messages, list) and is_refused:
             memory.keep_messages(memory.without_unanswered(messages), {})
         elif isinstance(messages, list):
             memory.keep_messages(messages, self._calls.results())
+
+    def _messages_so_far(self, graph: Graph, namespace: str) -> Json:
+        """With what unfinished subgraph nodes would have added, or the model would repeat their calls."""
+        newest = self._saver.newest((self._root[0], namespace))
+        own = messages = newest["channel_values"].get("messages", [])
+        for child in self._saver.begun_from((self._root[0], namespace), newest["id"]):
+            if (subgraph := subgraph_with_messages(graph, child)) is not None:
+                inner = self._messages_so_far(subgraph, child)
+                if isinstance(inner, list) and inner[: len(own)] == own:
+                    messages = messages + inner[len(own) :]
+        return messages
 
     # The graph
 

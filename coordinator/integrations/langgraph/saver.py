@@ -143,6 +143,12 @@ class Saver(BaseCheckpointSaver[int]):
         """The checkpoint, with its `metadata` as one more key."""
         return self._content_of(self._saved_in(place)[0][1])
 
+    def begun_from(self, place: Place, id: str) -> list[str]:
+        """The namespaces of the subgraphs that the tasks of that checkpoint have run."""
+        children = (it for it in self.namespaces() if it and it.rpartition("|")[0] == place[1])
+        parents = {it: self.newest((place[0], it))["metadata"].get("parents", {}) for it in children}
+        return [child for child, ids in parents.items() if ids.get(place[1]) == id]
+
     def interrupts(self, place: Place) -> list[Interrupt]:
         """Those that the tasks of the newest checkpoint have raised since the last pause."""
         at = [*place, self._saved_in(place)[0][0]]
