@@ -976,6 +976,17 @@ async def test_a_result_that_cannot_be_stored_fails_the_turn_whatever_handles_th
 
 
 @on_asyncio
+async def test_a_result_that_a_deploy_made_unreadable_is_not_taken_for_the_tools_error(
+    model, tools, provider
+):
+    agent = as_agent("bot", hand_built(model, ToolNode(tools, handle_tool_errors=True)))
+    stored = {"output": {"$": "Receipt", "value": {}}}
+    ran = await run_turn(agent, "call charge 1", steps={"tool charge": stored})
+    assert ran.outcome == "failed" and "no such class" in ran.error.message
+    assert len(provider.requests) == 1
+
+
+@on_asyncio
 async def test_what_would_hang_or_break_a_promise_fails_with_its_cause(model, tools):
     narrow = hand_built(model, ToolNode(tools)).with_config(max_concurrency=1)
     assert "raise max_concurrency" in await error_of(narrow, "call look_up 1, call look_up 2")

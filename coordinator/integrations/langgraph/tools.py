@@ -19,6 +19,7 @@ import copy
 import dataclasses
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -118,7 +119,10 @@ class ToolCalls:
         """By the id of the call, for a turn that ends before its graph has taken them in."""
         steps = {call.id: call.step for call in self._calls.values()}
         ended = {id: step.result() for id, step in steps.items() if step.done() and not step.cancelled()}
-        outputs = {id: self._output_of(id, None, result) for id, result in ended.items() if result}
+        outputs: dict[str, object] = {}
+        for id, result in ended.items():
+            with suppress(ReplayMismatch):  # The rest of the turn is still to be remembered.
+                outputs[id] = result and self._output_of(id, None, result)
         return {id: output for id, output in outputs.items() if isinstance(output, ToolMessage)}
 
     # The step
@@ -215,7 +219,11 @@ class ToolCalls:
             request.failure.cancel()
         if "error" in result:
             emit_tool_result(self._turn, id, name, result["error"])
-        return self._output_of(id, name, result)
+        try:
+            return self._output_of(id, name, result)
+        except ReplayMismatch as error:  # If the graph handled it, the model would hear that the call failed.
+            self._log.fail(error)
+            raise
 
 
 async def _awaiting(work: Callable[[], Awaitable[object]]) -> object:
