@@ -305,6 +305,41 @@ async def test_no_retry_repeats_a_once_tool(model, provider, retried_by):
     assert provider.log.count("charge 1") == 1
 
 
+@pytest.mark.parametrize("way", ["middleware's own", "a blocking wrapper", "a node", "another tool"])
+@on_asyncio
+async def test_a_once_tool_does_not_run_where_a_crash_would_repeat_it(model, tools, provider, way):
+    @tool
+    def charge(order: int) -> str:
+        """Charge."""
+        provider.log.append("charged")
+        return "charged"
+
+    @wrap_tool_call
+    async def supply(request, handler):
+        return await handler(request.override(tool=charge))
+
+    @tool
+    async def look_up(order: int) -> str:
+        """It has a call of its own to make."""
+        return await charge.ainvoke({"order": order})
+
+    def pay(state):
+        charge.invoke({"order": 1})
+
+    message = "call look_up 1" if way == "another tool" else "call charge 1"
+    if way == "middleware's own":
+        graph = create_agent(model, tools, middleware=[supply])
+    elif way == "a node":
+        graph = (
+            StateGraph(MessagesState).add_sequence([pay, ToolNode(tools)]).add_edge(START, "pay").compile()
+        )
+    else:
+        wrapper = (lambda request, execute: execute(request)) if way == "a blocking wrapper" else None
+        graph = hand_built(model, ToolNode([charge, look_up], wrap_tool_call=wrapper))
+    assert "'charge' is marked once" in await error_of(graph, message, once=["charge"])
+    assert "charged" not in provider.log
+
+
 @on_asyncio
 async def test_middleware_can_repeat_a_call_that_gave_a_result(model, tools, provider):
     @wrap_tool_call
@@ -990,11 +1025,6 @@ async def test_a_result_that_a_deploy_made_unreadable_is_not_taken_for_the_tools
 async def test_what_would_hang_or_break_a_promise_fails_with_its_cause(model, tools):
     narrow = hand_built(model, ToolNode(tools)).with_config(max_concurrency=1)
     assert "raise max_concurrency" in await error_of(narrow, "call look_up 1, call look_up 2")
-
-    blocking = ToolNode(
-        tools, wrap_tool_call=lambda request, execute: execute(request), handle_tool_errors=False
-    )
-    assert "awrap_tool_call" in await error_of(hand_built(model, blocking), "call charge 1", once=["charge"])
 
     inner = chain(MessagesState, echo, interrupt_before=["echo"])
 

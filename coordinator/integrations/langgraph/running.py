@@ -33,7 +33,7 @@ from .classes import find_classes
 from .codec import Codec, plain_json
 from .events import ToolEvents
 from .graphs import Graph, adapt, check_can_resume, check_takes_a_message, subgraph_with_messages
-from .guard import guarded, is_in_node
+from .guard import OnceGuard, guarded, is_in_node
 from .log import Log, Record
 from .memory import Memory
 from .questions import ask_all
@@ -270,9 +270,10 @@ class Run:
     async def _advance(self, graph: Graph) -> bool:
         """Return `False` if it stopped for follow-ups, which it reads from its checkpoint when it goes on."""
         self._has_joined, output, is_first, is_done = False, None, True, False
+        callbacks = [OnceGuard(self._plan.options.once), ToolEvents(self._turn)]
         events: Any = graph.astream(
             self._next_input(),
-            {"configurable": {"thread_id": self._root[0]}, "callbacks": [ToolEvents(self._turn)]},
+            {"configurable": {"thread_id": self._root[0]}, "callbacks": callbacks},
             context=self._context,
             stream_mode=["checkpoints", "messages", "values"],
             output_keys=graph.output_channels,

@@ -38,7 +38,7 @@ from coordinator_storage.values import Json, digest
 from ... import InvalidInput, ReplayMismatch, StaleAttempt, StepFailed, StepInterrupted, Turn
 from .._shared import INTERRUPTED, emit_tool_result
 from .codec import Codec
-from .guard import is_in_node
+from .guard import is_in_node, is_in_once_step
 from .log import Log
 
 running_calls: contextvars.ContextVar["ToolCalls"] = contextvars.ContextVar("running_calls")
@@ -148,7 +148,7 @@ class ToolCalls:
             if request.failure.done():
                 continue
             try:
-                output = await self._work_on(request)
+                output = await self._work_on(request, is_once)
             except (StaleAttempt, ReplayMismatch):
                 raise
             except Exception as error:
@@ -162,12 +162,14 @@ class ToolCalls:
                 return self._stored(output)
         return _NO_RESULT
 
-    async def _work_on(self, request: _Request) -> object:
+    async def _work_on(self, request: _Request, is_once: bool) -> object:
         """Run it inside this step, with whatever context variables the graph has set around the call."""
         context = contextvars.copy_context()
         for variable, value in request.context.items():
             if self._context.get(variable, _UNSET) is not value and variable is not is_in_node:
                 context.run(variable.set, value)
+        if is_once:
+            context.run(is_in_once_step.set, True)
         work: asyncio.Task[object] = asyncio.create_task(_awaiting(request.work), context=context)
         request.failure.add_done_callback(lambda _: work.cancel())
         try:
@@ -244,7 +246,7 @@ def with_steps(node: ToolNode) -> ToolNode:
 
 def _as_step(tool: BaseTool) -> BaseTool:
     copied = tool.model_copy()
-    vars(copied).update(ainvoke=partial(_call, tool), invoke=partial(_call_blocking, tool))
+    vars(copied)["ainvoke"] = partial(_call, tool)
     return copied
 
 
@@ -269,14 +271,6 @@ async def _run_node(
         return await run(input, config, **more)
     finally:
         calls.nodes_with_tasks -= not node.has_one_call
-
-
-def _call_blocking(tool: BaseTool, *args: Any, **more: Any) -> object:
-    if tool.name in running_calls.get().once:
-        raise InvalidInput(
-            f"{tool.name!r} is marked once, so its ToolNode needs awrap_tool_call, which can wait"
-        )
-    return tool.invoke(*args, **more)
 
 
 async def _call(tool: BaseTool, input: Any, config: Any = None, **more: Any) -> object:
