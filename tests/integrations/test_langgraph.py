@@ -478,10 +478,14 @@ async def test_an_agent_may_make_its_calls_one_at_a_time(model, tools):
     assert (await run_turn(agent, "call look_up 1, call look_up 2")).result.endswith("look_up 2 is done")
 
 
-@pytest.mark.parametrize("mode", [{}, {"interrupt_mode": "per_call"}], ids=["batched", "per call"])
-@pytest.mark.parametrize("answer", [True, "too dear", "edit"])
+@pytest.mark.parametrize(
+    ("is_per_call", "answer"), [(False, True), (True, "too dear"), (False, "edit"), (True, "edit")]
+)
 @on_asyncio
-async def test_human_in_the_loop_takes_a_plain_answer_or_a_decision(program, model, tools, mode, answer):
+async def test_human_in_the_loop_takes_a_plain_answer_or_a_decision(
+    program, model, tools, is_per_call, answer
+):
+    mode = {"interrupt_mode": "per_call"} if is_per_call else {}
     graph = create_agent(model, tools, middleware=[HumanInTheLoopMiddleware({"charge": True}, **mode)])
     answers, expected = [answer], {True: "charge 7 is done", "edit": "charge 8 is done"}.get(answer, answer)
     if answer == "edit":

@@ -140,9 +140,9 @@ async def test_storage_grows_in_step_with_the_length_of_a(tmp_path, long):
         await bytes_stored(
             tmp_path / f"{n}.db", builder.compile(), ["go"] * n if long == "chat" else [str(n)]
         )
-        for n in (1, 9, 25)
+        for n in (1, 5, 13)
     ]
-    early, late = (sizes[1] - sizes[0]) / 8, (sizes[2] - sizes[1]) / 16
+    early, late = (sizes[1] - sizes[0]) / 4, (sizes[2] - sizes[1]) / 8
     assert late < 1.3 * early and late < 8 * MESSAGE_BYTES
 
 

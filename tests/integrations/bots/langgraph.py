@@ -4,6 +4,7 @@ from langchain.agents import create_agent
 from langchain.tools import ToolRuntime, tool
 from langchain_openai import ChatOpenAI
 from langgraph.types import interrupt
+from pydantic import BaseModel
 
 from coordinator.integrations.langgraph import as_agent
 
@@ -13,6 +14,12 @@ class Customer:
     name: str
 
 
+class Order(BaseModel):
+    """Inferring a schema for each tool of each bot is slow."""
+
+    order: int
+
+
 def model_of(client):
     """Its blocking client is of no use, so that nothing can go round the given one."""
     clients = {"root_async_client": client, "async_client": client.chat.completions, "client": object()}
@@ -20,24 +27,24 @@ def model_of(client):
 
 
 def tools_of(act):
-    @tool
+    @tool(args_schema=Order)
     async def look_up(order: int) -> str:
         """Find an order."""
         return await act("look_up", order)
 
-    @tool
+    @tool(args_schema=Order)
     async def charge(order: int) -> str:
         """Take the money for an order."""
         return await act("charge", order)
 
-    @tool
+    @tool(args_schema=Order)
     async def refund(order: int) -> str:
         """Give the money back."""
         if interrupt({"tool": "refund", "arguments": {"order": order}}) is not True:
             return "The refund was not approved."
         return await act("refund", order)
 
-    @tool
+    @tool(args_schema=Order)
     async def whoami(order: int, runtime: ToolRuntime[Customer]) -> str:
         """Name the customer."""
         return await act("whoami", runtime.context.name)
