@@ -54,7 +54,7 @@ class Watched:
         self._turn, self._program = turn, program
 
     def __getattr__(self, name):
-        return getattr(self._turn, name)
+        return getattr(object.__getattribute__(self, "_turn"), name)
 
     async def step(self, *args, **options):
         result = await self._turn.step(*args, **options)

@@ -1,7 +1,10 @@
 """Refusing what a crash would break: a recorded call in a node, and a `once` tool outside its step."""
 
 import contextvars
-from typing import Any, cast
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
 
@@ -32,27 +35,16 @@ class OnceGuard(BaseCallbackHandler):
 
 
 def guarded(turn: Turn) -> Turn:
-    return cast("Turn", _GuardedTurn(turn))
-
-
-class _GuardedTurn:
     """The turn, for the graph's context. A replay would never find the calls that a finished node made."""
 
-    _turn: Turn
-
-    def __init__(self, turn: Turn) -> None:
-        vars(self)["_turn"] = turn
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return Turn  # The context's schema may check.
-
-    def __getattr__(self, name: str) -> object:
-        if name in _NOT_FOR_NODES and is_in_node.get():
+    def outside_nodes(name: str, method: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if is_in_node.get():
             raise InvalidInput(
                 f"turn.{name} is inside a node, which a replay would skip; move it into a tool"
             )
-        return getattr(object.__getattribute__(self, "_turn"), name)
+        return method(*args, **keywords)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._turn, name, value)
+    twin = copy.copy(turn)
+    for name in _NOT_FOR_NODES:
+        setattr(twin, name, partial(outside_nodes, name, getattr(turn, name)))
+    return twin
