@@ -54,7 +54,7 @@ def as_agent(
     ask_to: Route | None = None,
     max_turns: int | None = _MAX_TURNS,
     run_config: RunConfig | None = None,
-    **agent_options: Any,
+    **options: Any,
 ) -> Agent:
     """An `Agent` that answers each message with `agent`. `context` is a function of the turn.
 
@@ -67,7 +67,7 @@ def as_agent(
         _shared.require_asyncio("the OpenAI Agents SDK")
         return await plan.run(turn, None, await _shared.make(context, turn))
 
-    return Agent(name, handler, **agent_options)
+    return Agent(name, handler, **options)
 
 
 async def run(

@@ -30,22 +30,22 @@ def as_agent(
     remember: int = REMEMBERED_TURNS,
     ask_to: Route | None = None,
     usage_limits: UsageLimits | None = None,
-    **agent_options: Any,
+    **options: Any,
 ) -> Agent:
     """An `Agent` that answers each message with `agent`. `deps` is a function of the turn.
 
     `once` names the tools that must never run twice, `remember` counts turns, and approvals go to `ask_to`.
     The other options are those of `Agent`.
     """
-    options = Options(once, remember, ask_to)
+    shared = Options(once, remember, ask_to)
     _shared.check_maker(deps, "deps")
     _check(agent, usage_limits)
 
     async def handler(turn: Turn) -> Json:
         _shared.require_asyncio("pydantic-ai")
-        return await _run(turn, agent, None, await _shared.make(deps, turn), options, usage_limits)
+        return await _run(turn, agent, None, await _shared.make(deps, turn), shared, usage_limits)
 
-    return Agent(name, handler, **agent_options)
+    return Agent(name, handler, **options)
 
 
 async def run(
