@@ -119,8 +119,12 @@ async def recall(turn: Turn, options: Options, framework: str) -> list[Json]:
 
 
 def remember(turn: Turn, options: Options, framework: str, messages: list[Json]) -> None:
-    """Call it however the turn ends. At a stop nothing is stored, and the next attempt comes here again."""
-    if options.remember and messages and turn.cancel_reason != "stopping":
+    """Call it however the turn ends. At a stop nothing is stored, and the next attempt comes here again.
+
+    A turn with no messages counts too. What failed it may be in the memory, as when the chat is too long for
+    the model, and only newer notes push that out.
+    """
+    if options.remember and turn.cancel_reason != "stopping":
         try:
             turn.append({framework: messages})
         except TooLarge as error:  # The work is done, and its result is worth more than the memory of it.

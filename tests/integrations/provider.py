@@ -2,11 +2,13 @@
 
 The user's newest message scripts the model. To "call look_up 1, call refund 2" it answers with those calls.
 Otherwise, and once they have results, it repeats all that it was told. To "fail 503" it gives that status.
-Like a real provider, it refuses a history in which a call and its result are not paired.
+Like a real provider, it refuses a history in which a call and its result are not paired, and one that is
+longer than `context_characters`.
 """
 
 import asyncio
 import json
+import math
 import re
 import socket
 import ssl
@@ -48,6 +50,7 @@ class Provider:
         self.log = []
         self.requests = []
         self.hung_up = []
+        self.context_characters = math.inf
         self._held = defaultdict(asyncio.Event)
         self.app = Starlette(
             routes=[
@@ -104,6 +107,8 @@ class Provider:
         number = len(self.requests)
         if unpaired(messages):
             return JSONResponse({"error": {"message": "a tool call has no result"}}, 400)
+        if sum(len(text_of(it.get("content"))) for it in messages) > self.context_characters:
+            return JSONResponse({"error": {"message": "too long", "code": "context_length_exceeded"}}, 400)
         if failure := re.fullmatch(r"fail (\d+)", text_of(messages[-1]["content"])):
             return JSONResponse({"error": {"message": "the model is unwell"}}, int(failure[1]))
         calls, halves = self.reply_to(messages)

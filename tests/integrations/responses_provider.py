@@ -1,7 +1,7 @@
 """The mock provider, with OpenAI's Responses API too.
 
 It answers as `Provider` does, unless the test has put replies in `script`. Each is a text, a list of output
-items, an HTTP status, or "incomplete". It leaves out stored responses and websockets.
+items, an HTTP status, "incomplete" or "error in the stream". It leaves out stored responses and websockets.
 """
 
 import json
@@ -64,6 +64,9 @@ class ResponsesProvider(Provider):
         reply = self.script.pop(0) if self.script else self._unscripted(messages)
         if isinstance(reply, int):
             return JSONResponse({"error": {"message": "the model is unwell"}}, reply)
+        if reply == "error in the stream":
+            error = _event("error", error={"message": "too long", "code": "context_length_exceeded"})
+            return StreamingResponse(iter([error]), media_type="text/event-stream")
         await self.arrive("request")
         pieces = () if isinstance(reply, list) else (reply,) if isinstance(reply, str) else reply
         output = [

@@ -290,23 +290,15 @@ async def test_an_incomplete_response_fails_the_turn(shop):
         assert "response.incomplete" in (await alice.prompt("go")).error.message
 
 
+@pytest.mark.parametrize("refusal", [400, 413, 422, "error in the stream"])
 @on_asyncio
-async def test_what_the_provider_refuses_does_not_fail_later_turns(shop):
+async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal):
+    shop.script += [refusal, [call("look_up", order=1)], refusal]
     async with shop.open(shop.agent()) as (_, alice):
-        assert (await alice.prompt("fail 400")).outcome == "failed"
-        shop.script += [[call("look_up", order=1)], 400]
+        assert (await alice.prompt("a whole book")).outcome == "failed"
         assert (await alice.prompt("go")).outcome == "failed"
-        assert "fail 400" not in await result_of(alice, "well?")
+        assert (await result_of(alice, "well?")).startswith("heard: go / well?;")
     assert shop.results == ["The call ended, but the provider did not accept its result."]
-
-
-@on_asyncio
-async def test_a_chat_that_has_grown_too_long_for_the_provider_recovers(shop):
-    shop.script += ["done", 400]
-    async with shop.open(shop.agent(), remember=1) as (_, alice):
-        await result_of(alice, "a long message")
-        assert (await alice.prompt("more")).outcome == "failed"
-        assert "a long message" not in await result_of(alice, "well?")
 
 
 # Tools
@@ -690,6 +682,48 @@ async def test_what_trips_a_guardrail_fails_the_turn_and_is_forgotten(shop, in_p
         assert (await alice.prompt("tell me")).error.type == "OutputGuardrailTripwireTriggered"
         assert (await result_of(alice, "well?")).startswith("heard: tell me / well?;")
     assert "secret" not in str(shop.bodies[-1]["input"]) and shop.results == ["look_up 1 is done"]
+
+
+@on_asyncio
+async def test_a_chat_recovers_from_a_remembered_answer_that_trips_the_input_guardrail(shop):
+    shop.script.append("how rude")
+    agent = shop.agent(input_guardrails=[InputGuardrail(forbidding("rude", shop), run_in_parallel=False)])
+    async with shop.open(agent, remember=1) as (_, alice):
+        outcomes = [(await alice.prompt("hi")).outcome for _ in range(3)]
+    assert outcomes == ["completed", "failed", "completed"]
+
+
+@pytest.mark.parametrize("ending", ["abort", "error", "follow-up"])
+@on_asyncio
+async def test_a_message_that_a_guardrail_has_not_passed_does_not_reach_the_model_with_the_next(shop, ending):
+    async def check(context, agent, items):
+        if "rude" in str(items[-1]):
+            await shop.arrive("judge")
+            raise ConnectionError("the judge is away")
+        return GuardrailFunctionOutput(None, False)
+
+    lenient = InputGuardrail(forbidding("nothing", shop), run_in_parallel=False)
+    agent = shop.agent(input_guardrails=[lenient, InputGuardrail(check, run_in_parallel=False)])
+    async with shop.open(agent) as (hub, alice):
+        if ending == "abort":
+            shop.hold("judge")
+            await alice.send("rude")
+            await shop.reached("judge")
+            await alice.abort()
+        elif ending == "error":
+            await alice.prompt("rude")
+        else:
+            await shop.with_follow_up(hub, alice, "rude", [call("look_up", order=1)])
+        await result_of(alice, "well?")
+    assert "rude" not in str(shop.bodies)
+
+
+@on_asyncio
+async def test_a_message_that_its_guardrails_passed_is_remembered_after_an_outage(shop):
+    agent = shop.agent(input_guardrails=[InputGuardrail(forbidding("rude", shop), run_in_parallel=False)])
+    async with shop.open(agent) as (_, alice):
+        await alice.prompt("fail 503")
+        assert (await result_of(alice, "well?")).startswith("heard: fail 503 / well?;")
 
 
 @on_asyncio

@@ -152,6 +152,15 @@ async def test_a_providers_error_fails_the_turn_with_its_cause_and_the_chat_goes
 
 
 @on_asyncio
+async def test_a_chat_that_outgrows_the_model_recovers_as_refused_turns_push_out_old_ones(open_bot, provider):
+    async with open_bot(remember=2) as (_, alice):
+        await result_of(alice, "long " * 100)
+        provider.context_characters = 400
+        outcomes = [(await alice.prompt(text)).outcome for text in ("one", "two")]
+        assert (outcomes, await result_of(alice, "three")) == (["failed"] * 2, "heard: three; results: ")
+
+
+@on_asyncio
 async def test_a_turn_can_be_unit_tested(framework, provider):
     agent = bots.make(framework, provider.client_without_sockets(), provider.act)
     ran = await run_turn(agent, "call refund 7", answers={"approve refund": True, "interrupt": True})

@@ -607,13 +607,20 @@ async def test_a_follow_up_with_a_bad_attachment_fails_alone():
 
 
 @on_asyncio
-async def test_what_the_provider_refused_is_not_sent_again(open_bot, provider):
-    async with open_bot(remember=2) as (_, alice):
+async def test_a_message_that_the_provider_refused_is_not_sent_again(open_bot):
+    async with open_bot() as (_, alice):
         await result_of(alice, "first")
-        for _ in range(2):
-            assert (await alice.prompt("fail 400")).outcome == "failed"
-        heard = await result_of(alice, "well?")
-    assert "fail 400" not in heard and "first" not in heard and heard.count("left out") == 2
+        assert (await alice.prompt("fail 413")).outcome == "failed"
+        assert await result_of(alice, "well?") == "heard: first / well?; results: "
+
+
+@on_asyncio
+async def test_calls_that_share_an_id_are_remembered_as_one():
+    model = Script([ToolCallPart("double", {"n": n}, "call_0") for n in (1, 2)])
+    async with open_chat(pydantic_ai.Agent(model, tools=[Tool(lambda n: 2 * n, name="double")])) as hub:
+        assert "unique" in (await hub.session("bot", "alice").prompt("go")).error.message
+        await result_of(hub.session("bot", "alice"), "well?")
+    assert (len(model.requests[-1][1].tool_calls), model.heard("tool-return")) == (1, [UNFINISHED])
 
 
 @on_asyncio
@@ -636,6 +643,32 @@ async def test_a_message_that_a_hook_blocked_does_not_reach_the_model_with_the_n
     async with open_chat(pydantic_ai.Agent(model, capabilities=[Hooks(before_model_request=guard)])) as hub:
         assert (await hub.session("bot", "alice").prompt("the secret")).error.message == "blocked"
         await result_of(hub.session("bot", "alice"), "well?")
+    assert "secret" not in str(model.requests)
+
+
+@pytest.mark.parametrize("is_follow_up", [False, True])
+@on_asyncio
+async def test_an_abort_does_not_take_a_message_past_a_hook_that_was_judging_it(is_follow_up):
+    gates, judging = Gates(), asyncio.Event()
+
+    async def guard(_, request):
+        if "secret" in str(request.messages[-1].parts[-1]):
+            judging.set()
+            await asyncio.Event().wait()
+        return request
+
+    model = Script(*[call("stop_at")] * is_follow_up)
+    agent = pydantic_ai.Agent(model, tools=[gates.stop_at], capabilities=[Hooks(before_model_request=guard)])
+    async with open_chat(agent) as hub:
+        alice = hub.session("bot", "alice")
+        if is_follow_up:
+            await alice.send("go")
+            await gates.reached()
+        await alice.send("the secret")
+        gates.open()
+        await judging.wait()
+        await alice.abort()
+        await result_of(alice, "well?")
     assert "secret" not in str(model.requests)
 
 

@@ -71,16 +71,16 @@ class Copies:
         self, recording: Recording, requests: Requests, once: frozenset[str], config: RunConfig
     ) -> None:
         self._requests = requests
-        self._guardrails = Guardrails(recording)
-        self._tools = Tools(recording, self._guardrails, once, config)
+        self.guardrails = Guardrails(recording)
+        self._tools = Tools(recording, self.guardrails, once, config)
         self._agents: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
         """Each original is held with its copy, so that its id stays its own."""
         self.config = dataclasses.replace(
             config,
             model=self._model(config.model),
             model_provider=DurableProvider(config.model_provider, requests),
-            input_guardrails=self._guardrails.of_input(config.input_guardrails),
-            output_guardrails=self._guardrails.of_output(config.output_guardrails),
+            input_guardrails=self.guardrails.of_input(config.input_guardrails),
+            output_guardrails=self.guardrails.of_output(config.output_guardrails),
         )
 
     def agent(self, agent: Agent[Any]) -> Agent[Any]:
@@ -93,8 +93,8 @@ class Copies:
         twin.handoffs = [
             self.agent(it) if isinstance(it, Agent) else self._handoff(it) for it in agent.handoffs
         ]
-        twin.input_guardrails = self._guardrails.of_input(agent.input_guardrails)
-        twin.output_guardrails = self._guardrails.of_output(agent.output_guardrails)
+        twin.input_guardrails = self.guardrails.of_input(agent.input_guardrails)
+        twin.output_guardrails = self.guardrails.of_output(agent.output_guardrails)
         vars(twin)["get_all_tools"] = partial(self._get_all_tools, twin)
         return twin
 

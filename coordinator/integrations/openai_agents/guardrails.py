@@ -40,6 +40,8 @@ class Guardrails:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._uses: Counter[str] = Counter()
+        self.undecided = 0
+        """How many input guardrails have begun and given no verdict, because they were cancelled or raised."""
 
     def of_input(self, guardrails: Iterable[InputGuardrail[Any]] | None) -> list[InputGuardrail[Any]]:
         return [_replaced(it, partial(self._check, "input", it)) for it in guardrails or ()]
@@ -71,9 +73,12 @@ class Guardrails:
 
         name = f"{side} guardrail {guardrail.get_name()}"
         self._uses[name] += 1  # Two of one name may run at once. The SDK starts them in order.
-        return await self._recording.step(
+        self.undecided += side == "input"
+        verdict = await self._recording.step(
             name, work, self._uses[name], read=lambda it: GuardrailFunctionOutput(*it)
         )
+        self.undecided -= side == "input"
+        return verdict
 
     async def _check_call(
         self, guardrail: ToolInputGuardrail[Any] | ToolOutputGuardrail[Any], is_last: bool, data: Any

@@ -102,6 +102,7 @@ class Requests:
                 self._cause = error
                 raise
 
+        self._transcript.has_unsent_messages = False
         retries = model_settings.retry.max_retries if model_settings.retry else None
         response = _response_from(await self._step(request, retries or 0))
         self._answered, self._failures, self._has_taken = self._answered + 1, 0, False

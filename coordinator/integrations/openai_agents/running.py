@@ -12,6 +12,7 @@ from typing import Any
 
 import agents
 import attrs
+import openai
 from agents import (
     FunctionTool,
     InputGuardrailTripwireTriggered,
@@ -26,7 +27,6 @@ from agents import (
     TResponseInputItem,
     UserError,
 )
-from openai import BadRequestError
 
 from coordinator_storage.values import Json, check_integer
 
@@ -42,6 +42,15 @@ from .values import as_json
 
 _FRAMEWORK = "openai_agents"
 _MAX_TURNS = 10
+# A refusal has no class of its own: status 413 and an error in a stream come as the client's base classes.
+_OUTAGES = (
+    openai.APIConnectionError,
+    openai.AuthenticationError,
+    openai.InternalServerError,
+    openai.NotFoundError,
+    openai.PermissionDeniedError,
+    openai.RateLimitError,
+)
 
 
 def as_agent(
@@ -120,19 +129,12 @@ class _Plan:
             )
 
     async def run(self, turn: Turn, prompt: object, context: Any) -> Json:
-        messages, transcript = _items_of(turn, prompt), Transcript()
-        transcript.add_messages(messages)
+        messages = _items_of(turn, prompt)
         async with AsyncExitStack() as stack:
             config = self.config or RunConfig()
             if self.config is None:
                 stack.push_async_callback(config.model_provider.aclose)
-            try:
-                return await _Run(self, turn, context, config, transcript).finish(messages)
-            except BaseException as error:
-                _forget_what_was_refused(transcript, error)
-                raise
-            finally:
-                _shared.remember(turn, self.options, _FRAMEWORK, transcript.items())
+            return await _Run(self, turn, context, config).finish(messages)
 
 
 def _items_of(turn: Turn, prompt: object) -> list[Json]:
@@ -149,30 +151,40 @@ def _without_id(item: dict[str, Json]) -> Json:
     return {name: value for name, value in item.items() if name != "id"}
 
 
-def _forget_what_was_refused(transcript: Transcript, error: BaseException) -> None:
-    if isinstance(error, InputGuardrailTripwireTriggered):
-        transcript.forget_newest_messages()
-    elif isinstance(error, OutputGuardrailTripwireTriggered):
-        transcript.forget_last_results()
-    elif isinstance(error, StepFailed) and error.name == "model" and error.matches(BadRequestError):
-        transcript.forget_what_is_unanswered()
-    transcript.forget_answer()
-
-
 class _Run(RunHooks[Any]):
-    def __init__(
-        self, plan: _Plan, turn: Turn, context: Any, config: RunConfig, transcript: Transcript
-    ) -> None:
+    def __init__(self, plan: _Plan, turn: Turn, context: Any, config: RunConfig) -> None:
         self._options = plan.options
         self._turn = turn
         self._context = context
-        self._transcript = transcript
+        self._transcript = Transcript()
         recording = Recording(turn, context)
-        self._requests = Requests(recording, transcript, plan.max_turns)
+        self._requests = Requests(recording, self._transcript, plan.max_turns)
         copies = Copies(recording, self._requests, plan.options.once, config)
         self._agent, self._config = copies.agent(plan.agent), copies.config
+        self._guardrails = copies.guardrails
 
     async def finish(self, messages: list[Json]) -> Json:
+        self._transcript.add_messages(messages)
+        try:
+            return await self._answer(messages)
+        except BaseException as error:
+            self._forget_what_has_not_passed(error)
+            raise
+        finally:
+            _shared.remember(self._turn, self._options, _FRAMEWORK, self._transcript.items())
+
+    def _forget_what_has_not_passed(self, error: BaseException) -> None:
+        is_guarded = self._agent.input_guardrails or self._config.input_guardrails
+        is_unjudged = self._guardrails.undecided or (is_guarded and self._transcript.has_unsent_messages)
+        if isinstance(error, InputGuardrailTripwireTriggered) or is_unjudged:
+            self._transcript.forget_newest_messages()
+        elif isinstance(error, OutputGuardrailTripwireTriggered):
+            self._transcript.forget_last_results()
+        elif isinstance(error, StepFailed) and error.name == "model" and not error.matches(_OUTAGES):
+            self._transcript.forget_what_is_unanswered()
+        self._transcript.forget_answer()
+
+    async def _answer(self, messages: list[Json]) -> Json:
         past = await _shared.recall(self._turn, self._options, _FRAMEWORK)
         if self._config.reasoning_item_id_policy == "omit":  # The SDK applies it only to a run's own items.
             past = [_without_id(it) if it.get("type") == "reasoning" else it for it in past]

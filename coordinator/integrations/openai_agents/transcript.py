@@ -15,7 +15,6 @@ from ... import InvalidInput, Message
 from .._shared import UNFINISHED, text_of
 
 _PARTS = ("input_text", "input_image", "input_file", "input_audio")
-_REFUSED_MESSAGE = "[a message that the provider did not accept]"
 _REFUSED_RESULT = "The call ended, but the provider did not accept its result."
 
 
@@ -61,9 +60,12 @@ class Transcript:
         """The messages that came before each response, and its items."""
         self._unanswered: list[Json] = []
         self._results: dict[str, Json] = {}
+        self.has_unsent_messages = False
+        """Their guardrails may not even have begun."""
 
     def add_messages(self, items: list[Json]) -> None:
         self._unanswered += items
+        self.has_unsent_messages |= bool(items)
 
     def add_response(self, items: list[Json]) -> None:
         """A call whose id the turn has had before is left out, since the SDK does not make it again."""
@@ -79,17 +81,14 @@ class Transcript:
                 self._results[id] = item
 
     def forget_newest_messages(self) -> None:
-        """An input guardrail has tripped. It may have run beside the first request, and after its answer."""
+        """An input guardrail has not passed them. It may have run beside the first request, and after it."""
         if not self._unanswered:
             self._exchanges.clear()
         self._unanswered = []
 
     def forget_what_is_unanswered(self) -> None:
-        """The provider has refused a request, perhaps for something that it had not seen before.
-
-        Or else the chat is too long. So the turn still leaves an item, and pushes an old turn out of memory.
-        """
-        self._unanswered = [{"role": "user", "content": _REFUSED_MESSAGE}] if self._unanswered else []
+        """The provider has refused a request, perhaps for something that it had not seen before."""
+        self._unanswered = []
         self._replace_last_results(_REFUSED_RESULT)
 
     def forget_answer(self) -> None:

@@ -6,7 +6,6 @@ result, and nothing stays that a provider or a hook may have refused, since ever
 """
 
 import json
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from pydantic_ai.messages import (
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
+    ToolCallPart,
     ToolReturnPart,
     UserContent,
     UserPromptPart,
@@ -26,8 +26,6 @@ from coordinator_storage.values import Json
 
 from ... import InvalidInput, Message
 from .._shared import UNFINISHED, text_of
-
-_REFUSED = "[This message could not be answered, and is left out.]"
 
 
 def to_json(value: object, **options: Any) -> Json:
@@ -78,24 +76,33 @@ def load(stored: list[Json]) -> list[ModelMessage]:
     return ModelMessagesTypeAdapter.validate_json(json.dumps(stored))
 
 
-def dump(said: list[ModelMessage], prompt: str | Sequence[UserContent], was_refused: bool) -> list[Json]:
-    """`was_refused` says that what the model has not answered may be why the run failed."""
+def dump(said: list[ModelMessage], is_suspect: bool) -> list[Json]:
+    """`is_suspect` says that what the model has not answered was refused, or might yet have been."""
     # A request that failed leaves an empty response, and a suspended one would have to be resumed.
     kept = [it for it in said if it.parts and it.state != "suspended"]
-    while was_refused and kept and isinstance(kept[-1], ModelRequest):
+    while is_suspect and kept and isinstance(kept[-1], ModelRequest):
         kept.pop()
-    if not kept:
-        # Even a refused turn leaves a note, so that a history which is too long goes on being forgotten.
-        kept = [ModelRequest([UserPromptPart(_REFUSED if was_refused else prompt)])]
-    kept = [_without_instructions(it) for it in _with_every_result(kept)]
+    kept = _with_every_result(
+        [
+            _with_unique_calls(it) if isinstance(it, ModelResponse) else _without_instructions(it)
+            for it in kept
+        ]
+    )
     stored: list[Json] = ModelMessagesTypeAdapter.dump_python([it for it in kept if it.parts], mode="json")
     return stored
 
 
-def _without_instructions(message: ModelMessage) -> ModelMessage:
+def _with_unique_calls(response: ModelResponse) -> ModelResponse:
+    """Calls that share an id fail the run, and a provider would refuse them in every later one."""
+    first = {call.tool_call_id: call for call in reversed(response.tool_calls)}
+    parts = [
+        it for it in response.parts if not isinstance(it, ToolCallPart) or first.get(it.tool_call_id) is it
+    ]
+    return replace(response, parts=parts)
+
+
+def _without_instructions(message: ModelRequest) -> ModelRequest:
     """Each turn gets those of the code that is deployed."""
-    if isinstance(message, ModelResponse):
-        return message
     parts = [part for part in message.parts if not isinstance(part, SystemPromptPart)]
     return replace(message, parts=parts, instructions=None)
 

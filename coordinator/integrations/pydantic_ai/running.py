@@ -122,6 +122,7 @@ async def _run(
                         if ours.is_chat and agent.is_model_request_node(node):
                             for message in await turn.take(messages.is_readable):
                                 theirs.enqueue(*messages.content_of(message))
+                                ours.has_unsent_messages = True
                         node = await theirs.next(node)
                 finally:
                     said = theirs.new_messages()
@@ -134,4 +135,5 @@ async def _run(
         raise
     finally:
         if ours.is_chat:
-            _shared.remember(turn, options, _NOTE, messages.dump(said, prompt, was_refused))
+            note = messages.dump(said, is_suspect=was_refused or ours.has_unsent_messages)
+            _shared.remember(turn, options, _NOTE, note)

@@ -36,6 +36,8 @@ class Run:
     """The same in every attempt."""
     is_chat: bool
     """Otherwise a tool or a step has delegated to the agent, and what it says is not for the user."""
+    has_unsent_messages: bool = True
+    """The user's hooks may not have passed them yet."""
 
     @classmethod
     def begin(cls, turn: Turn, options: Options) -> "Run":
@@ -96,6 +98,7 @@ class _Bound:
 
         match operation.operation_id:
             case durable_exec.ModelRequestId():
+                run.has_unsent_messages = False
                 payload = await run.step("model", body)
             case durable_exec.ToolsetCallToolId():
                 once = params.name in run.options.once
