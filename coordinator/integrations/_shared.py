@@ -5,6 +5,7 @@ tools' calls as steps. No prompt is among a step's JSON arguments, so a deploy m
 """
 
 import inspect
+import json
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeAlias
@@ -64,6 +65,38 @@ async def make(maker: Maker | None, turn: Turn) -> Any:
 def require_asyncio(framework: str) -> None:
     if on_trio():
         raise InvalidInput(f"{framework} runs on asyncio; open with coordinator.aio.open_coordinator")
+
+
+def is_in_step(turn: Turn) -> bool:
+    try:
+        return bool(turn.idempotency_key)
+    except InvalidInput:
+        return False
+
+
+async def has_begun_before(turn: Turn) -> bool:
+    """Call it first in the step of a `once` tool. It says whether an earlier attempt came this far.
+
+    That step cannot itself have `once=True`: parallel calls share its name, and may come to it in another
+    order on replay. A mark inside it belongs to one call alone, and is durable before the tool runs.
+    """
+    is_first = False
+
+    async def mark() -> None:
+        nonlocal is_first
+        is_first = True
+
+    await turn.step("once", mark)
+    return not is_first
+
+
+def arguments_of(text: str | None) -> Json:
+    """The text itself if it is not JSON, which has no NaN."""
+    try:
+        json.dumps(arguments := json.loads(text or "{}"), allow_nan=False)
+    except (ValueError, RecursionError):
+        return text
+    return arguments
 
 
 def text_of(message: Message) -> str:

@@ -388,19 +388,26 @@ async def test_a_tool_that_raises_past_its_handler_or_returns_too_much_fails_the
         return "x" * 20_000
 
     shop.script += [[call("broken")], [call("huge")]]
-    async with shop.open(shop.agent(broken, huge), Limits(message_bytes=10_000)) as (_, alice):
-        assert (
-            await alice.prompt("go")
-        ).error.message == "step 'broken' failed with ValueError: out of order"
-        assert "step 'huge' failed with TooLarge" in (await alice.prompt("go")).error.message
+    async with shop.open(shop.agent(broken, huge), Limits(message_bytes=10_000), once=["broken"]) as (
+        _,
+        alice,
+    ):
+        error = (await alice.prompt("go")).error
+        assert error.message == "step 'tool broken' failed with ValueError: out of order"
+        assert "step 'tool huge' failed with TooLarge" in (await alice.prompt("go")).error.message
         await result_of(alice, "well?")
 
 
+def raise_again(context, error):
+    raise error
+
+
+@pytest.mark.parametrize("options", [{}, {"failure_error_function": raise_again}], ids=["default", "own"])
 @on_asyncio
-async def test_the_default_error_handler_does_not_swallow_a_replay_mismatch(shop):
+async def test_an_error_handler_need_not_swallow_a_replay_mismatch(shop, options):
     numbers = itertools.count()
 
-    @function_tool
+    @function_tool(**options)
     async def confirm(context: RunContextWrapper[Any]) -> str:
         return await context.context.ask("sure?", next(numbers))
 
@@ -828,15 +835,6 @@ async def test_a_handler_may_give_a_prompt_in_place_of_the_message(shop):
 
 
 # Testing, and refusals
-
-
-@on_asyncio
-async def test_a_unit_test_can_stand_in_for_a_tool_by_its_name(shop):
-    agent = as_agent("support", shop.agent(), once=["charge"])
-    ran = await run_turn(
-        agent, "call charge 1, call look_up 2", steps={"charge": "paid", "look_up": {"a": 1}}
-    )
-    assert ran.result.endswith("results: paid / {'a': 1}") and shop.acts == []
 
 
 def test_no_crash_shows_in_a_turn_with_a_handoff_a_guardrail_and_a_changing_context():

@@ -167,6 +167,15 @@ async def test_a_turn_can_be_unit_tested(framework, provider):
     assert ran.result.endswith("results: refund 7 is done")
 
 
+@pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents"])
+@on_asyncio
+async def test_a_unit_test_can_stand_in_for_a_tool(framework, provider):
+    agent = bots.make(framework, provider.client_without_sockets(), None)
+    steps = {"tool charge": "paid", "tool look_up": {"error": "lost"}}
+    ran = await run_turn(agent, "call charge 1, call look_up 2", steps=steps)
+    assert "results: paid / {" in ran.result and "lost" in ran.result
+
+
 @pytest.mark.parametrize("options", [{"remember": -1}, {"ask_to": "staff"}, {"timeout": 0}], ids=str)
 def test_a_bad_option_is_refused_at_once(framework, options):
     with pytest.raises(InvalidInput, match=next(iter(options))):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import importlib
+import itertools
 import json
 import sys
 from collections import Counter
@@ -36,7 +37,7 @@ from pydantic_ai.toolsets import AbstractToolset
 import coordinator
 from coordinator import Agent, Delta, InvalidInput, Limits, Message, StepFailed
 from coordinator.aio import open_coordinator
-from coordinator.integrations._shared import UNFINISHED
+from coordinator.integrations._shared import INTERRUPTED, UNFINISHED
 from coordinator.integrations.pydantic_ai import as_agent, failures, run
 from coordinator.integrations.pydantic_ai.engine import Durability
 from coordinator.testing import run_turn
@@ -323,6 +324,67 @@ async def test_a_hook_can_handle_a_tools_error(replayed):
     hooks = Hooks(tool_execute_error=handle)
     agent = pydantic_ai.Agent(Script(call("fetch")), tools=[fetch], capabilities=[hooks])
     assert await replayed(agent) == "handled: True"
+
+
+@on_asyncio
+async def test_a_hook_that_handles_every_error_cannot_hide_a_replay_mismatch(tmp_path):
+    numbers = itertools.count()
+
+    async def confirm(context: RunContext) -> str:
+        return await context.deps.ask("sure?", next(numbers))
+
+    async def handle(_, **__):
+        return "handled"
+
+    model = Script(call("confirm"))
+    agent = pydantic_ai.Agent(model, tools=[confirm], capabilities=[Hooks(tool_execute_error=handle)])
+    async with open_chat(agent, tmp_path / "bot.db", deps=lambda turn: turn) as hub:
+        receipt = await hub.session("bot", "alice").send("go")
+        await until(hub.questions)
+    async with open_chat(agent, tmp_path / "bot.db", deps=lambda turn: turn) as hub:
+        await hub.session("bot", "alice").answer(True)
+        settlement = await hub.wait(receipt.submission_id)
+    assert (settlement.error.type, len(model.requests)) == ("ReplayMismatch", 1)
+
+
+@on_asyncio
+async def test_parallel_calls_of_a_once_tool_resume_in_any_order(tmp_path, provider):
+    async def charge(order: int) -> str:
+        return await provider.act("charge", order)
+
+    async def reorder(_, *, args, **__):
+        if args["order"] == (1 if "restart" in provider.log else 2):
+            await provider.reached("charge 2")
+        return args
+
+    model = Script([call("charge", order=1), call("charge", order=2)])
+    agent = pydantic_ai.Agent(model, tools=[charge], capabilities=[Hooks(before_tool_execute=reorder)])
+    provider.hold("charge 1")
+    async with open_chat(agent, tmp_path / "bot.db", once=["charge"]) as hub:
+        receipt = await hub.session("bot", "alice").send("go")
+        await provider.reached("charge 1")
+    provider.log.append("restart")
+    async with open_chat(agent, tmp_path / "bot.db", once=["charge"]) as hub:
+        assert (await hub.wait(receipt.submission_id)).error is None
+    assert model.heard("tool-return") == [INTERRUPTED, "charge 2 is done"]
+    assert provider.log == ["charge 1", "restart", "charge 2"]
+
+
+@on_asyncio
+async def test_arguments_that_json_cannot_hold_are_shown_as_text():
+    def pay(amount: float) -> str:
+        return "paid"
+
+    model = Script(ToolCallPart("pay", '{"amount": 1e999}'))
+    agent = as_agent("bot", pydantic_ai.Agent(model, tools=[Tool(pay, requires_approval=True)]))
+    ran = await run_turn(agent, "go", answers={"approve pay": lambda question: question["arguments"]})
+    assert ran.result.endswith('The answer was: {"amount": 1e999}')
+
+
+@on_asyncio
+async def test_a_unit_test_that_stands_in_for_a_request_is_told_why_it_cannot():
+    ran = await run_turn(as_agent("bot", pydantic_ai.Agent(Script())), "go", steps={"model": "hello"})
+    assert "only for a tool's step" in ran.error.message
 
 
 @on_asyncio

@@ -41,7 +41,7 @@ class Guardrails:
         self._recording = recording
         self._uses: Counter[str] = Counter()
         self.undecided = 0
-        """How many input guardrails have begun and given no verdict, because they were cancelled or raised."""
+        """How many input guardrails have begun and given no verdict, as one that is cancelled never does."""
 
     def of_input(self, guardrails: Iterable[InputGuardrail[Any]] | None) -> list[InputGuardrail[Any]]:
         return [_replaced(it, partial(self._check, "input", it)) for it in guardrails or ()]

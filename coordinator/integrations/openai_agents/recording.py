@@ -15,8 +15,8 @@ import attrs
 
 from coordinator_storage.values import Json
 
-from ... import InvalidInput, StepInterrupted, Turn
-from .._shared import INTERRUPTED, logger
+from ... import Turn
+from .._shared import is_in_step, logger
 from .values import is_data, pack, unpack
 
 Work: TypeAlias = Callable[[], Awaitable[Json]]
@@ -34,13 +34,6 @@ def _fields_of(context: Any) -> dict[str, object]:
     elif attrs.has(type(context)):
         fields |= {it.name: getattr(context, it.name, None) for it in attrs.fields(type(context))}
     return {name: value for name, value in fields.items() if not name.startswith("_")}
-
-
-def is_in_step(turn: Turn) -> bool:
-    try:
-        return bool(turn.idempotency_key)
-    except InvalidInput:
-        return False
 
 
 class Recording:
@@ -80,13 +73,6 @@ class Recording:
         if _is_ours(stored) and not has_run:
             self._apply(stored["context"])
         return value_of(stored, read)
-
-    async def once(self, work: Work) -> Json:
-        """For use in `surround`. Alone inside its step, it cannot be mistaken for a parallel call's."""
-        try:
-            return await self.turn.step("once", work, once=True)
-        except StepInterrupted:
-            return INTERRUPTED
 
     def _followed(self) -> dict[str, object]:
         """The coordinator follows `turn.state` itself, and stores less than a whole field to do so."""

@@ -35,8 +35,7 @@ from .. import _shared
 from .._shared import REMEMBERED_TURNS, Maker, Options
 from .copies import Copies, check_agent
 from .models import FOLLOW_UP, Requests
-from .recording import Recording, is_in_step
-from .tools import arguments_of
+from .recording import Recording
 from .transcript import Transcript, item_of
 from .values import as_json
 
@@ -97,7 +96,7 @@ async def run(
     """
     _shared.require_asyncio("the OpenAI Agents SDK")
     options = Options(once, remember, ask_to)
-    if is_in_step(turn):
+    if _shared.is_in_step(turn):
         options = attrs.evolve(options, remember=0)
     return await _Plan(agent, options, max_turns, run_config).run(turn, prompt, context)
 
@@ -216,7 +215,7 @@ class _Run(RunHooks[Any]):
         return result
 
     async def _decide(self, state: RunState[Any], call: ToolApprovalItem) -> None:
-        name, arguments = call.qualified_name or "", arguments_of(call.arguments)
+        name, arguments = call.qualified_name or "", _shared.arguments_of(call.arguments)
         if (denial := await _shared.ask_approval(self._turn, self._options, name, arguments)) is None:
             state.approve(call)
         else:

@@ -35,21 +35,12 @@ from openai.types.responses import ResponseFunctionToolCall
 from coordinator_storage.values import Json
 
 from ... import InvalidInput, ReplayMismatch, StaleAttempt
-from .._shared import emit_tool_call, emit_tool_result
+from .._shared import INTERRUPTED, arguments_of, emit_tool_call, emit_tool_result, has_begun_before
 from .guardrails import Guardrails
 from .recording import Recording, Work, value_of
 from .values import Described, as_json, is_data, pack, unpack
 
 _MARK = "_is_durable"
-
-
-def arguments_of(text: str | None) -> Json:
-    """The text itself if it is not JSON, which has no NaN."""
-    try:
-        json.dumps(arguments := json.loads(text or "{}"), allow_nan=False)
-    except (ValueError, RecursionError):
-        return text
-    return arguments
 
 
 class Tools:
@@ -84,13 +75,14 @@ class Tools:
 
         async def surround(work: Work) -> Json:
             recording.show(emit_tool_call, id, name, arguments_of(arguments))
-            record = await (recording.once(work) if self._once & {name, tool.name} else work())
+            is_repeat = self._once & {name, tool.name} and await has_begun_before(recording.turn)
+            record = INTERRUPTED if is_repeat else await work()
             if not tool.tool_output_guardrails:  # Otherwise they say what watchers may see.
                 recording.show(emit_tool_result, id, name, as_json(value_of(record, read)))
             return record
 
         work = partial(self._invoke, tool, context, arguments)
-        return await recording.around(name, work, (id,), read, surround)
+        return await recording.around(f"tool {name}", work, (id,), read, surround)
 
     async def _invoke(self, tool: FunctionTool, context: ToolContext[Any], arguments: str) -> Json:
         ours: list[BaseException] = []

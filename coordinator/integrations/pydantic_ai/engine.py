@@ -51,7 +51,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from coordinator_storage.values import Json
 
 from ... import ReplayMismatch, StaleAttempt
-from .._shared import ask_approval, emit_text
+from .._shared import arguments_of, ask_approval, emit_text
 from .messages import to_json
 from .steps import Backend, current_run
 from .toolsets import Recorded, Relay
@@ -100,7 +100,8 @@ class Durability(durable_exec.BaseDurabilityCapability[Any]):
         run = current_run.get()
         approvals: dict[str, bool | ToolDenied] = {}
         for call in requests.approvals:
-            denial = await ask_approval(run.turn, run.options, call.tool_name, call.args_as_dict())
+            arguments = arguments_of(call.args) if isinstance(call.args, str) else call.args_as_dict()
+            denial = await ask_approval(run.turn, run.options, call.tool_name, arguments)
             approvals[call.tool_call_id] = True if denial is None else ToolDenied(denial)
         return requests.build_results(approvals=approvals) if approvals else None
 

@@ -17,13 +17,22 @@ from pydantic_ai.durable_exec import DurableOperation, DurableOperationBackend
 
 from coordinator_storage.values import Json
 
-from ... import InvalidInput, StepFailed, Turn
-from .._shared import Options
+from ... import InvalidInput, ReplayMismatch, StepFailed, Turn
+from .._shared import Options, is_in_step
 from . import failures
 
 current_run: ContextVar["Run"] = ContextVar("current_run")
 
 _NAMER = durable_exec.JournalOperationNamer("agent")
+_VALUE, _ERROR = "pydantic_ai", "pydantic_ai error"
+
+
+class StandIn(InvalidInput):
+    """A step has returned what `run_turn` was given for it, and no record of ours."""
+
+    def __init__(self, name: str, value: Json) -> None:
+        super().__init__(f"steps names {name!r}, but a value can stand in only for a tool's step")
+        self.value = value
 
 
 @attrs.define
@@ -38,41 +47,47 @@ class Run:
     """Otherwise a tool or a step has delegated to the agent, and what it says is not for the user."""
     has_unsent_messages: bool = True
     """The user's hooks may not have passed them yet."""
+    mismatch: ReplayMismatch | None = None
+    """A hook may handle a tool's errors, but the run must not go on from this one."""
 
     @classmethod
     def begin(cls, turn: Turn, options: Options) -> "Run":
-        try:
+        if is_in_step(turn):
             return cls(turn, options, turn.idempotency_key, is_chat=False)
-        except InvalidInput:  # Only a step has a key.
-            return cls(turn, options, turn.submission_id, is_chat=current_run.get(None) is None)
+        return cls(turn, options, turn.submission_id, is_chat=current_run.get(None) is None)
 
-    async def step(
-        self, name: str, body: Callable[[], Awaitable[object]], *identity: Json, once: bool = False
-    ) -> Json:
+    async def step(self, name: str, body: Callable[[], Awaitable[object]], *identity: Json) -> Json:
+        if self.mismatch is not None:
+            raise self.mismatch
         has_run, cause = False, None
 
         async def perform(*_: Json) -> Json:
             nonlocal has_run, cause
             has_run = True
             try:
-                return {"value": await body()}
+                return {_VALUE: await body()}
             except Exception as error:
                 # An error that a cancellation provoked must not be recorded.
                 if self.turn.cancel_reason is not None or (record := failures.dump(error)) is None:
                     raise
                 cause = error
-                return {"error": record}
+                return {_ERROR: record}
 
         try:
-            outcome = await self.turn.step(name, perform, *identity, once=once)
+            outcome = await self.turn.step(name, perform, *identity)
+        except ReplayMismatch as mismatch:
+            self.mismatch = mismatch
+            raise
         except StepFailed as failure:
             if (error := failures.unmasked(failure)) is None:
                 raise
             raise error from failure
         durable_exec.record_durable_unit(executed=has_run)
-        if "error" in outcome:
-            raise failures.load(outcome["error"]) from cause
-        return outcome["value"]
+        if not isinstance(outcome, dict) or outcome.keys().isdisjoint((_VALUE, _ERROR)):
+            raise StandIn(name, outcome)
+        if _ERROR in outcome:
+            raise failures.load(outcome[_ERROR]) from cause
+        return outcome[_VALUE]
 
 
 @contextmanager
@@ -101,8 +116,7 @@ class _Bound:
                 run.has_unsent_messages = False
                 payload = await run.step("model", body)
             case durable_exec.ToolsetCallToolId():
-                once = params.name in run.options.once
-                payload = await run.step(f"tool {params.name}", body, params.ctx.tool_call_id, once=once)
+                payload = await run.step(f"tool {params.name}", body, params.ctx.tool_call_id)
             case durable_exec.ToolsetValidateToolArgumentsId():
                 payload = await run.step(f"validate {params.name}", body, params.ctx.tool_call_id)
             case durable_exec.EventStreamHandlerId():

@@ -21,10 +21,10 @@ from pydantic_ai import FunctionToolset, ModelRetry, RunContext, ToolReturn, Wra
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from ... import InvalidInput, StepInterrupted
-from .._shared import INTERRUPTED, emit_tool_call, emit_tool_result
+from ... import InvalidInput
+from .._shared import INTERRUPTED, emit_tool_call, emit_tool_result, has_begun_before
 from .messages import to_json
-from .steps import current_run
+from .steps import StandIn, current_run
 
 Tools = dict[str, ToolsetTool[Any]]
 
@@ -67,8 +67,8 @@ class Recorded(WrapperToolset[Any]):
         try:
             with self._calling():
                 return await self.relay.call_tool(name, tool_args, ctx, tool)
-        except StepInterrupted:
-            return INTERRUPTED
+        except StandIn as stand_in:
+            return stand_in.value
 
 
 class Relay(FunctionToolset[Any]):
@@ -82,11 +82,17 @@ class Relay(FunctionToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         run, toolset, id = current_run.get(), _caller.get().wrapped, ctx.tool_call_id or ""
-        if not run.is_chat:
+
+        async def call() -> Any:
+            if name in run.options.once and await has_begun_before(run.turn):
+                return INTERRUPTED
             return await toolset.call_tool(name, tool_args, ctx, tool)
+
+        if not run.is_chat:
+            return await call()
         emit_tool_call(run.turn, id, name, to_json(tool_args, fallback=str))
         try:
-            result = await toolset.call_tool(name, tool_args, ctx, tool)
+            result = await call()
         except (ModelRetry, ToolFailed) as error:
             emit_tool_result(run.turn, id, name, error.message)
             raise
