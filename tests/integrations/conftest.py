@@ -32,10 +32,10 @@ def open_bot(framework, provider, tmp_path):
     """Yields the hub and Alice's session. Each block is another run of the program."""
 
     @asynccontextmanager
-    async def open_bot(sinks=(), **options):
+    async def open_bot(sinks=(), database=tmp_path / "bot.db", **options):
         async with provider.serving() as url, client_of(url) as client:
             agent = bots.make(framework, client, provider.act, **options)
-            async with open_coordinator(tmp_path / "bot.db", agents=[agent], sinks=sinks, drain=0) as hub:
+            async with open_coordinator(database, agents=[agent], sinks=sinks, drain=0) as hub:
                 yield hub, hub.session("support", "alice")
 
     return open_bot

@@ -162,7 +162,18 @@ class Provider:
                 yield f"http://127.0.0.1:{listener.getsockname()[1]}"
             finally:
                 self.release()
-                await server.shutdown()
+                await _shut_down(server)
+
+
+async def _shut_down(server):
+    """uvicorn's own way sleeps for a tenth of a second, which is longer than most tests take."""
+    for listening in server.servers:
+        listening.close()
+    state = server.server_state
+    while state.connections or state.tasks:
+        for connection in list(state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(0.001)
 
 
 def client_of(url, **options):

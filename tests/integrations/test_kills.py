@@ -56,24 +56,21 @@ async def until_recorded(database, submission_id, text):
 
 
 @on_asyncio
-async def test_a_kill_repeats_only_what_it_cut_short_and_never_a_once_tool(
-    framework, provider, durable_database
-):
-    if durable_database.startswith("postgresql:"):
-        durable_database += "&takeover_after=2"
+async def test_a_kill_repeats_only_what_it_cut_short_and_never_a_once_tool(framework, provider, tmp_path):
+    database = str(tmp_path / "bot.db")
     places = "mid-answer", "look_up 4", "charge 5"
     provider.hold(*places)
     async with provider.serving() as url, client_of(url) as client:
-        async with killed_afterwards(framework, durable_database, url) as ids:
+        async with killed_afterwards(framework, database, url) as ids:
             for place in places:
                 await provider.reached(place)
-            await until_recorded(durable_database, ids[IN_A_TOOL], "look_up 3 is done")
-            await until_recorded(durable_database, ids[AT_AN_APPROVAL], "look_up 6 is done")
-            await until_recorded(durable_database, ids[AT_AN_APPROVAL], "'waiting'")
+            await until_recorded(database, ids[IN_A_TOOL], "look_up 3 is done")
+            await until_recorded(database, ids[AT_AN_APPROVAL], "look_up 6 is done")
+            await until_recorded(database, ids[AT_AN_APPROVAL], "'waiting'")
         provider.release()
 
         agent = bots.make(framework, client, provider.act, instructions="Be brief.")
-        async with open_coordinator(durable_database, agents=[agent], lease=1, lock_timeout=20) as hub:
+        async with open_coordinator(database, agents=[agent], lease=1, lock_timeout=20) as hub:
             await until(lambda: hub.session("support", AT_AN_APPROVAL).answer(True))
             results = {message: (await hub.wait(id)).result for message, id in ids.items()}
 

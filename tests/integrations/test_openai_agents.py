@@ -5,8 +5,6 @@ import copy
 import dataclasses
 import itertools
 import json
-import subprocess
-import sys
 from contextlib import asynccontextmanager, closing
 from datetime import date
 from types import SimpleNamespace
@@ -16,7 +14,6 @@ import agents
 import apsw
 import attrs
 import pytest
-import trio
 from agents import (
     Agent,
     GuardrailFunctionOutput,
@@ -144,8 +141,7 @@ async def deltas_of(alice, message):
 
 
 @on_asyncio
-async def test_handoffs_may_go_in_a_circle_and_the_first_agent_has_the_next_turn(shop, durable_database):
-    shop.database = durable_database
+async def test_handoffs_may_go_in_a_circle_and_the_first_agent_has_the_next_turn(shop):
     billing = shop.agent(name="billing", instructions="billing")
     triage = Agent("triage", instructions="triage", model=shop.model, handoffs=[billing])
     billing.handoffs = [handoff(triage)]
@@ -895,14 +891,3 @@ async def test_a_tool_that_only_a_handoff_reveals_is_refused_before_it_is_offere
     async with shop.open(shop.agent(handoffs=[handoff(admin)])) as (_, alice):
         assert "LocalShellTool" in (await alice.prompt("call transfer_to_admin 0")).error.message
     assert len(shop.bodies) == 1
-
-
-def test_on_trio_the_turn_fails_with_advice(shop):
-    ran = trio.run(run_turn, as_agent("support", shop.agent()), "hi")
-    assert "open with coordinator.aio.open_coordinator" in ran.error.message
-
-
-def test_a_missing_extra_names_the_command_that_installs_it():
-    code = "import sys; sys.modules['agents'] = None; import coordinator.integrations.openai_agents"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'session-coordinator[openai-agents]'" in done.stderr

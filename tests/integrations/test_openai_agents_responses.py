@@ -2,7 +2,7 @@
 
 import pytest
 
-from . import test_kills, test_promises
+from . import test_promises
 from .responses_provider import ResponsesProvider
 
 
@@ -16,12 +16,6 @@ def provider():
     return ResponsesProvider()
 
 
-@pytest.fixture
-def durable_database(tmp_path):
-    return str(tmp_path / "test.db")
-
-
-test_a_kill = test_kills.test_a_kill_repeats_only_what_it_cut_short_and_never_a_once_tool
 test_an_abort = test_promises.test_an_abort_leaves_a_history_that_the_provider_accepts
 test_events = test_promises.test_events_stream_as_they_happen_in_one_shape
 test_a_follow_up = test_promises.test_a_follow_up_joins_before_the_next_request

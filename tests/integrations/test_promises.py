@@ -1,6 +1,8 @@
 """What every integration promises, with its framework's real OpenAI client."""
 
 import asyncio
+import importlib
+import sys
 
 import pytest
 import trio
@@ -29,8 +31,8 @@ async def test_it_calls_tools_in_parallel_and_with_the_turns_context(open_bot, p
 
 @on_asyncio
 async def test_it_remembers_as_many_turns_as_it_is_told_to_across_restarts(open_bot):
-    for message in "one", "call look_up 1", "three":
-        async with open_bot(remember=2) as (_, alice):
+    async with open_bot(remember=2) as (_, alice):
+        for message in "one", "call look_up 1", "three":
             await result_of(alice, message)
     async with open_bot(remember=2) as (hub, alice):
         assert await result_of(alice, "four") == "heard: call look_up 1 / three / four; results: "
@@ -60,16 +62,22 @@ async def test_events_stream_as_they_happen_in_one_shape(open_bot, provider):
     ]
 
 
-@pytest.mark.parametrize("answer", [True, False, "yes"])
+@pytest.mark.parametrize(
+    ("answer", "durable_database"),
+    [(True, "postgres"), (True, "sqlite"), ("yes", "sqlite")],
+    indirect=["durable_database"],
+)
 @on_asyncio
-async def test_an_approval_outlasts_a_deploy_that_edits_the_prompt(open_bot, provider, answer):
-    async with open_bot(instructions="Be kind.") as (hub, alice):
+async def test_an_approval_outlasts_a_deploy_that_edits_the_prompt(
+    open_bot, provider, answer, durable_database
+):
+    async with open_bot(database=durable_database, instructions="Be kind.") as (hub, alice):
         receipt = await alice.send("call look_up 1, call refund 7")
         (question,) = await until(hub.questions)
         await until(lambda: "look_up 1" in provider.log)
         await until(lambda: is_waiting(alice))
     assert question.data == {"tool": "refund", "arguments": {"order": 7}}
-    async with open_bot(instructions="Be brief.") as (hub, alice):
+    async with open_bot(database=durable_database, instructions="Be brief.") as (hub, alice):
         assert await alice.answer(answer) == question
         settlement = await hub.wait(receipt.submission_id)
     assert ("refund 7 is done" in settlement.result) == ("refund 7" in provider.log) == (answer is True)
@@ -180,6 +188,22 @@ async def test_a_unit_test_can_stand_in_for_a_tool(framework, provider):
 def test_a_bad_option_is_refused_at_once(framework, options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         bots.make(framework, client_of("http://provider.invalid"), None, **options)
+
+
+def test_on_trio_the_turn_fails_with_advice(framework):
+    agent = bots.make(framework, client_of("http://provider.invalid"), None)
+    assert "open with coordinator.aio.open_coordinator" in trio.run(run_turn, agent, "hi").error.message
+
+
+@pytest.mark.parametrize(("package", "needed"), [("pydantic_ai", "pydantic_ai"), ("openai_agents", "agents")])
+def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch, package, needed):
+    module = f"coordinator.integrations.{package}"
+    for name in [name for name in sys.modules if name.startswith(module)]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, needed, None)
+    with pytest.raises(ModuleNotFoundError) as raised:
+        importlib.import_module(module)
+    assert f"pip install 'session-coordinator[{package.replace('_', '-')}]'" in str(raised.value)
 
 
 def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):

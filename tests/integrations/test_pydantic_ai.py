@@ -2,17 +2,14 @@
 
 import asyncio
 import base64
-import importlib
 import itertools
 import json
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
 import pydantic_ai
 import pytest
-import trio
 from pydantic import BaseModel
 from pydantic_ai import (
     ApprovalRequired,
@@ -34,7 +31,6 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset
 
-import coordinator
 from coordinator import Agent, Delta, InvalidInput, Limits, Message, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations._shared import INTERRUPTED, UNFINISHED
@@ -770,26 +766,9 @@ async def test_a_second_engine_and_a_wait_for_an_external_event_are_refused():
         assert error.type == "UserError" and cause in error.message
 
 
-def test_trio_is_refused_with_the_way_out():
-    async def main():
-        agents = [as_agent("bot", pydantic_ai.Agent(Script()))]
-        async with coordinator.open_coordinator(":memory:", agents=agents) as hub:
-            return await hub.session("bot", "alice").prompt("go")
-
-    assert "coordinator.aio.open_coordinator" in trio.run(main).error.message
-
-
 @pytest.mark.parametrize(
     "options", [{"agent": "gpt"}, {"deps": {"user": 1}}, {"once": "refund"}, {"usage_limits": 5}], ids=str
 )
 def test_a_bad_argument_is_refused_at_once(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         as_agent("bot", **{"agent": pydantic_ai.Agent(Script())} | options)
-
-
-def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("coordinator.integrations.pydantic_ai")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setitem(sys.modules, "pydantic_ai", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'session-coordinator\[pydantic-ai]'"):
-        importlib.import_module("coordinator.integrations.pydantic_ai")
