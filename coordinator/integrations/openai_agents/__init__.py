@@ -1,10 +1,10 @@
 """An agent of the OpenAI Agents SDK, made durable. It needs the `openai-agents` extra."""
 
-from .._shared import missing_extra
+from .. import _shared
 
 try:
     from .running import as_agent, run
 except ModuleNotFoundError as error:
-    raise missing_extra("openai-agents", error) from error
+    raise _shared.missing_extra("openai-agents", error) from error
 
 __all__ = ["as_agent", "run"]
