@@ -9,7 +9,7 @@ import apsw
 
 from ...errors import Unavailable
 from ..changes import Batch
-from ..tables import Lookup, Read, Table, Values, as_query
+from ..tables import Lookup, Query, Read, Table, Values, as_query
 from .layout import Layout, Statement, layout_found, layout_of
 
 # apsw gives up the GIL at each statement, so rows go many to a statement. Each has a power of two, which
@@ -85,16 +85,26 @@ class OlderFormat:
 
     def __init__(self, name: str, version: int) -> None:
         self._name = name
-        self._version = version
-        self._layouts: dict[Table[Any], Layout] = {}
+        self._first_version = version
+        self._layouts: dict[tuple[Table[Any], int], Layout] = {}
 
     def fetch(self, connection: apsw.Connection, reads: Sequence[Read]) -> list[list[Values]]:
         with connection:
-            # A migration reorders the indexes, so a walk that went on would skip rows or repeat them.
-            if connection.execute("pragma user_version").get != self._version:
-                raise Unavailable(f"an owner has just migrated {self._name}; read it again")
-            for table in {read.table for read in reads} - self._layouts.keys():
-                self._layouts[table] = layout_found(connection, table)
-            selects = [self._layouts[read.table].select(as_query(read)) for read in reads]
-            found = [connection.execute(*select).fetchall() for select in selects]
+            version = connection.execute("pragma user_version").get  # An owner may migrate it at any time.
+            found = [self._fetch(connection, version, as_query(read)) for read in reads]
         return found  # noqa: RET504
+
+    def _fetch(self, connection: apsw.Connection, version: int, query: Query[Any]) -> list[Values]:
+        if version != self._first_version and _may_go_on_from_old_order(query):
+            raise Unavailable(f"an owner has just migrated {self._name}; read it again")
+        if (key := (query.table, version)) not in self._layouts:
+            self._layouts[key] = layout_found(connection, query.table)
+        return connection.execute(*self._layouts[key].select(query)).fetchall()
+
+
+def _may_go_on_from_old_order(query: Query[Any]) -> bool:
+    """An encoding reorders an index, so a walk that spanned the migration would skip rows or repeat them."""
+    ranged = (column for column, op, _ in query.where if op in ("<", "<=", ">", ">="))
+    return any(
+        name in query.table.encodings for it in ranged for name in ([it] if isinstance(it, str) else it)
+    )
