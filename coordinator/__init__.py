@@ -28,6 +28,7 @@ from coordinator_storage.errors import (
     Unavailable,
     UnknownAgent,
 )
+from coordinator_storage.schedules.tables import Schedule
 from coordinator_storage.sessions.history import Entry
 from coordinator_storage.submissions.records import Failure, Message, Receipt, Route, Settlement, Submission
 from coordinator_storage.turns.calls import Question
@@ -45,13 +46,14 @@ from .records import (
     Outgoing,
     Reset,
     RetryAfter,
+    ScheduledRun,
     SessionInfo,
     SessionStatus,
     Statistics,
     Undeliverable,
 )
 from .session import Session
-from .settings import Sink
+from .settings import Rate, Sink
 
 __all__ = [
     "Adapter",
@@ -84,11 +86,14 @@ __all__ = [
     "Overloaded",
     "ProcessIdentity",
     "Question",
+    "Rate",
     "Receipt",
     "ReplayMismatch",
     "Reset",
     "RetryAfter",
     "Route",
+    "Schedule",
+    "ScheduledRun",
     "Session",
     "SessionInfo",
     "SessionStatus",

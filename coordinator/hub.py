@@ -8,7 +8,9 @@ import attrs
 from coordinator_storage.completions.results import read_uri
 from coordinator_storage.completions.tables import DISPATCHES
 from coordinator_storage.errors import Deadlock, InvalidInput, Unavailable
+from coordinator_storage.journal import Query
 from coordinator_storage.loops import checkpoint
+from coordinator_storage.schedules.tables import SCHEDULES, Schedule
 from coordinator_storage.sessions.listing import list_sessions
 from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.reading import read_submission
@@ -39,7 +41,7 @@ from .supervisors.root import Root
 from .waiting import find_submission, unknown_submission, wait_for_settlement
 from .watching import Watch, open_watch
 
-_MOST_SESSIONS_IN_A_PAGE = 10_000
+_MOST_IN_A_PAGE = 10_000
 
 
 class Coordinator:
@@ -83,9 +85,20 @@ class Coordinator:
         after = None if after is None else check_text(after, "after")
         agent = None if agent is None else check_name(agent, "agent", self.limits)
         tenant = tenant if tenant is ABSENT or tenant is None else check_text(tenant, "tenant")
-        check_integer(limit, "limit", most=_MOST_SESSIONS_IN_A_PAGE)
+        check_integer(limit, "limit", most=_MOST_IN_A_PAGE)
         rows = await list_sessions(await self._root.journal(), limit, after, agent, tenant)
         return [SessionInfo.of(row) for row in rows]
+
+    async def schedules(self, *, after: tuple[str, str] | None = None, limit: int = 100) -> list[Schedule]:
+        """A page of all schedules. For the next, pass the last one's `(session_key, name)` as `after`."""
+        query = Query(
+            SCHEDULES, order=SCHEDULES.key, limit=check_integer(limit, "limit", most=_MOST_IN_A_PAGE)
+        )
+        if after is not None:
+            if not isinstance(after, tuple | list) or len(after) != 2:
+                raise InvalidInput("after must be a schedule's (session_key, name)")
+            query.where = [(SCHEDULES.key, ">", tuple(check_text(it, "after") for it in after))]
+        return [row.record() for row in await (await self._root.journal()).select(query)]
 
     def watch(self, *, agent: str | None = None) -> AbstractAsyncContextManager[Watch]:
         """Follow every session, or one agent's, from now on."""

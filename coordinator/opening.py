@@ -22,6 +22,8 @@ from .features.messaging.directory import Messaging
 from .features.outbox.outbox import Outbox
 from .features.outbox.relay import Relay
 from .features.questions import Questions
+from .features.rates import Rates
+from .features.schedules import Schedules
 from .features.subagents.collector import Collector
 from .features.subagents.dispatching import Subagents
 from .features.subagents.providers import KnownProviders
@@ -30,7 +32,7 @@ from .features.waits import Waits
 from .handlers.agent import Agent
 from .handlers.running import Handlers
 from .hub import Coordinator
-from .settings import Settings, Sink, by_name
+from .settings import Rate, Settings, Sink, by_name
 from .supervisors.root import Root
 
 DEFAULT_LIMITS = Limits()
@@ -38,7 +40,7 @@ DEFAULT_LIMITS = Limits()
 
 def _make_features(providers: KnownProviders, engine: Engine) -> list[Feature]:
     """Their hooks run in this order, and so does their recovery, which may add items for the relay."""
-    outbox = Outbox(engine)
+    outbox, rates = Outbox(engine), Rates(engine)
     stopper = Stopper(engine, outbox, providers.note_closed)
     return [
         outbox,
@@ -48,7 +50,9 @@ def _make_features(providers: KnownProviders, engine: Engine) -> list[Feature]:
         Messaging(engine, outbox),
         Waits(stopper),
         Questions(engine),
-        Relay(engine, outbox),
+        Schedules(engine),
+        rates,
+        Relay(engine, outbox, rates),
         Janitor(engine),
     ]
 
@@ -78,7 +82,9 @@ class Opener:
         agents: Iterable[Agent],
         sinks: Iterable[Sink] = (),
         adapters: Iterable[Adapter] = (),
+        rates: Iterable[Rate] = (),
         max_running: int = 256,
+        max_running_per_tenant: int | None = None,
         lease: float = 30.0,
         cancel_grace: float = 10.0,
         drain: float = 10.0,
@@ -106,7 +112,9 @@ class Opener:
             agents=named_agents,
             sinks=by_name(sinks, Sink, limits),
             adapters=check_adapters(adapters, limits),
+            rates=by_name(rates, Rate, limits),
             max_running=max_running,
+            max_running_per_tenant=max_running_per_tenant,
             lease=lease,
             cancel_grace=cancel_grace,
             drain=drain,

@@ -46,6 +46,8 @@ class Outgoing:
     session_key: str
     created_at: int = attrs.field(default=0, eq=False)
     """When it was first queued, in epoch milliseconds."""
+    last_meta: Json = attrs.field(default=None, eq=False)
+    """The `meta` of the last message that its turn had taken, or if it had taken none, that of `route`."""
 
 
 @attrs.frozen(kw_only=True)
@@ -74,6 +76,14 @@ class Undeliverable(Exception):
 
 
 # Status
+
+
+@attrs.frozen(kw_only=True)
+class ScheduledRun:
+    """Which schedule a turn is for, and the time at which it was due, in epoch milliseconds."""
+
+    name: str
+    due_at: int
 
 
 @attrs.frozen(kw_only=True)

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import datetime
 from functools import partial
+from typing import Literal
 
 from coordinator_storage.directory.addresses import session_address
 from coordinator_storage.directory.checks import check_display_name
 from coordinator_storage.errors import InvalidInput, Overloaded
 from coordinator_storage.loops import Future, checkpoint, checkpoint_if_cancelled
+from coordinator_storage.schedules.tables import Schedule, schedules_of
+from coordinator_storage.schedules.timetable import Timetable
 from coordinator_storage.sessions.history import Entry, read_history
 from coordinator_storage.submissions.inputs import clean_message, session_key
 from coordinator_storage.submissions.records import Kind, Message, Receipt, Route, Settlement
@@ -17,7 +21,9 @@ from coordinator_storage.values import (
     Absent,
     Json,
     check_integer,
+    check_moment,
     check_name,
+    check_priority,
     check_seconds,
     clean_json,
     clean_object,
@@ -32,6 +38,7 @@ from .features.messaging.adapters import INBOUND, Inbound
 from .features.messaging.directory import Messaging
 from .features.messaging.membership import set_inbound, set_name
 from .features.questions import Questions, encode_answer
+from .features.schedules import Schedules, check_schedule
 from .features.subagents.plans import Dispatch
 from .features.subagents.results import list_children
 from .features.subagents.stopping import delete_on_request
@@ -80,6 +87,9 @@ class Session:
         join: bool = True,
         reply_to: Route | None = None,
         delay: float | None = None,
+        at: datetime | None = None,
+        interrupt: bool = False,
+        priority: int | None = None,
         initial_data: Json = ABSENT,
         uid: str | Absent | None = ABSENT,
         tenant: str | None = None,
@@ -89,8 +99,11 @@ class Session:
 
         The same `key` and content give the first receipt again, whatever the `delay`. With `join`, a
         running turn may take the message. `uid=None` requires a new instance, and a string that very one.
+        `interrupt` aborts the running turn in the same commit. `priority` stands in for the agent's.
         """
-        request = self._request("dispatch", join, reply_to, delay, initial_data, uid, tenant, actor)
+        request = self._request(
+            "dispatch", join, reply_to, delay, at, interrupt, priority, initial_data, uid, tenant, actor
+        )
         return (await self._admit(request, (message,), (key,)))[0]
 
     async def send_many(
@@ -101,6 +114,9 @@ class Session:
         join: bool = True,
         reply_to: Route | None = None,
         delay: float | None = None,
+        at: datetime | None = None,
+        interrupt: bool = False,
+        priority: int | None = None,
         initial_data: Json = ABSENT,
         uid: str | Absent | None = ABSENT,
         tenant: str | None = None,
@@ -113,7 +129,9 @@ class Session:
             raise InvalidInput(
                 f"there are {len(listed)} messages and {len(listed_keys)} keys; give one for each"
             )
-        request = self._request("dispatch", join, reply_to, delay, initial_data, uid, tenant, actor)
+        request = self._request(
+            "dispatch", join, reply_to, delay, at, interrupt, priority, initial_data, uid, tenant, actor
+        )
         return await self._admit(request, listed, listed_keys)
 
     async def prompt(
@@ -123,13 +141,18 @@ class Session:
         key: str | None = None,
         reply_to: Route | None = None,
         delay: float | None = None,
+        at: datetime | None = None,
+        interrupt: bool = False,
+        priority: int | None = None,
         initial_data: Json = ABSENT,
         uid: str | Absent | None = ABSENT,
         tenant: str | None = None,
         actor: dict[str, Json] | None = None,
     ) -> Settlement:
         """Give a message a turn of its own, and wait for its settlement. Cancelling this aborts nothing."""
-        request = self._request("direct", False, reply_to, delay, initial_data, uid, tenant, actor)
+        request = self._request(
+            "direct", False, reply_to, delay, at, interrupt, priority, initial_data, uid, tenant, actor
+        )
         engine = self._root.current()
         if caller := engine.current_caller():
             engine.feature(Waits).check_for_deadlock(caller.attempt, self.key)
@@ -153,6 +176,9 @@ class Session:
         join: bool,
         reply_to: Route | None,
         delay: float | None,
+        at: datetime | None,
+        interrupt: bool,
+        priority: int | None,
         initial_data: Json,
         uid: str | Absent | None,
         tenant: str | None,
@@ -161,6 +187,8 @@ class Session:
         settings = self._root.settings
         limits = settings.limits
         settings.agent(self.agent)
+        if (delay is not None) + (at is not None) + bool(interrupt) > 1:
+            raise InvalidInput("delay=, at= and interrupt= each say when a message is for; give only one")
         is_past = isinstance(delay, int | float) and delay < 0
         return Request(
             items=(),
@@ -169,6 +197,9 @@ class Session:
             reply_to=None if reply_to is None else settings.route(reply_to),
             delay_ms=0 if delay is None or is_past else to_ms(check_seconds(delay, "delay")),
             past_delay=delay if is_past else None,
+            due_at=None if at is None else check_moment(at, "at"),
+            interrupts=bool(interrupt),
+            priority=None if priority is None else check_priority(priority),
             initial_data=ABSENT
             if initial_data is ABSENT
             else clean_json(initial_data, "initial_data", limits),
@@ -236,6 +267,49 @@ class Session:
         key = None if key is None else check_name(key, "key", limits)
         await checkpoint()
         return await self._root.current().feature(Questions).answer_oldest(self.key, key, answer)
+
+    # Schedules
+
+    async def schedule(
+        self,
+        name: str,
+        message: str | Message,
+        *,
+        cron: str | None = None,
+        tz: str | None = None,
+        every: float | None = None,
+        at: datetime | None = None,
+        catch_up: float | None = None,
+        overlap: Literal["skip", "queue"] = "skip",
+        reply_to: Route | None = None,
+        tenant: str | Absent | None = ABSENT,
+    ) -> Schedule:
+        """Have the message sent by `cron` in the zone `tz`, or `every` so many seconds, or once `at` a time.
+
+        Setting the same again changes nothing, and setting another under that name replaces it. Missed times
+        fold into one run, which is skipped if it is over `catch_up` seconds late. So is a run whose last is
+        unsettled, unless `overlap="queue"`. It creates the session if need be, with that `tenant`.
+        """
+        settings, timetable = self._root.settings, Timetable.of(cron, tz, every, at)
+        key = self.key, check_name(name, "a schedule's name", settings.limits)
+        row, content = check_schedule(settings, key, message, timetable, catch_up, overlap, reply_to)
+        tenant, size = self._check_creation(tenant), len(content.message)
+        await self._limiter.enter(size)
+        try:
+            engine = self._root.current()
+            return await engine.call(self.key, engine.feature(Schedules).put, row, content, tenant)
+        finally:
+            self._limiter.leave(size)
+
+    async def unschedule(self, name: str) -> bool:
+        """Remove a schedule, and say whether there was one. A run that it has begun goes on."""
+        name, engine = check_name(name, "a schedule's name", self._root.settings.limits), self._root.current()
+        return await engine.call(self.key, engine.feature(Schedules).remove, name)
+
+    async def schedules(self) -> list[Schedule]:
+        """Its schedules, by name."""
+        journal = await self._root.journal()
+        return [row.record() for row in await journal.select_all(schedules_of(self.key))]
 
     # The directory
 

@@ -1,6 +1,7 @@
 """What a host declares when it opens a coordinator."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -10,7 +11,7 @@ from coordinator_storage.directory.records import Envelope
 from coordinator_storage.errors import InvalidInput, UnknownAgent
 from coordinator_storage.submissions.inputs import clean_route
 from coordinator_storage.submissions.records import Route
-from coordinator_storage.values import Limits, check_integer, check_name, check_seconds, to_ms
+from coordinator_storage.values import Limits, check_integer, check_name, check_seconds, show, to_ms
 
 from .records import Outgoing
 
@@ -41,19 +42,42 @@ class AgentOptions(Protocol):
     @property
     def max_running(self) -> int | None: ...
     @property
+    def priority(self) -> int: ...
+    @property
+    def debounce(self) -> float: ...
+    @property
+    def max_debounce(self) -> float | None: ...
+    @property
     def on_change(self) -> str: ...
     @property
     def inbound(self) -> Callable[[Envelope], object] | None: ...
 
 
 @attrs.frozen
+class Rate:
+    """A limit that steps and sinks share: in any `per` seconds, their costs add up to `limit` at most."""
+
+    name: str
+    limit: int
+    per: float = attrs.field(kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_integer(self.limit, "a rate's limit", least=1)
+        check_seconds(self.per, "a rate's per", positive=True)
+
+
+@attrs.frozen
 class Sink:
-    """A way out for replies. Delivery is at least once, unless `at_most_once` trades repeats for losses."""
+    """A way out for replies. Delivery is at least once, unless `at_most_once` trades repeats for losses.
+
+    With `rate`, each try at a delivery costs 1 of that `Rate`.
+    """
 
     name: str
     deliver: Callable[[Outgoing], Awaitable[object]]
     at_most_once: bool = attrs.field(default=False, kw_only=True)
     max_running: int = attrs.field(default=16, kw_only=True)
+    rate: str | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         check_callable(self.deliver, "a sink's deliver")
@@ -88,6 +112,8 @@ class Settings:
     drain: float
     retain: float | None
     limits: Limits
+    rates: Mapping[str, Rate] = attrs.field(factory=dict)
+    max_running_per_tenant: int | None = None
     lease_ms: int = attrs.field(init=False)
 
     @lease_ms.default
@@ -100,6 +126,25 @@ class Settings:
         check_seconds(self.drain, "drain")
         if self.retain is not None:
             check_seconds(self.retain, "retain")
+        if self.max_running_per_tenant is not None:
+            check_integer(self.max_running_per_tenant, "max_running_per_tenant", least=1)
+        for sink in self.sinks.values():
+            self.cost(sink.rate, 1)
+
+    def cost(self, rate: object, cost: object) -> int:
+        """Return the cost as a whole number, if the rate is one of ours and could ever afford it."""
+        if rate is None:
+            if cost != 1:
+                raise InvalidInput("cost= counts against a rate; name one with rate=")
+            return 1
+        if not isinstance(rate, str) or rate not in self.rates:
+            raise InvalidInput(f"there is no rate {rate!r:.60}; the rates are {sorted(self.rates)}")
+        limit = self.rates[rate].limit
+        if not isinstance(cost, int | float) or isinstance(cost, bool) or not 0 <= cost <= limit:
+            raise InvalidInput(
+                f"cost must be a number from 0 to {limit}, the limit of rate {rate!r}, not {show(cost)}"
+            )
+        return math.ceil(cost)
 
     def agent(self, name: str) -> AgentOptions:
         if name not in self.agents:

@@ -196,6 +196,7 @@ class SessionActor:
         self._state = state
         for submission_id in list(state.submissions.queue):  # A program that drove the store may not have.
             state.submissions.mark_ready(tx, submission_id)
+        state.offer_follow_up(tx)
 
     def _goes_on(self, state: SessionState) -> bool:
         """It has nothing to advance, so it comes to rest unless it has mail."""

@@ -96,7 +96,7 @@ class Engine:
         self.subscribers = subscribers
         self._nursery = nursery
         self._start_turn = start_turn
-        self.scheduler = Scheduler(settings, self.wake)
+        self.scheduler = Scheduler(settings, self.wake, self.timers.now)
         self._workers: list[trio.CancelScope] = []
         self._stoppers: set[Attempt | Callback] = set()
         self._features = {type(feature): feature for feature in make_features(self)}
@@ -201,13 +201,22 @@ class Engine:
         self._start_turn(self, attempt)
 
     async def call_host(
-        self, seconds: float, fn: Callable[..., Any], *args: object, may_be_plain: bool = False
+        self,
+        seconds: float,
+        fn: Callable[..., Any],
+        *args: object,
+        may_be_plain: bool = False,
+        on_start: Callable[[], object] | None = None,
     ) -> Any:
         """Await a function of the host's, for at most `seconds`, unless ownership may have lapsed."""
+
+        def check() -> None:
+            self.journal.check_ownership()
+            if on_start is not None:
+                on_start()
+
         try:
-            return await self.tasks.call(
-                self.journal.check_ownership, seconds, fn, *args, may_be_plain=may_be_plain
-            )
+            return await self.tasks.call(check, seconds, fn, *args, may_be_plain=may_be_plain)
         finally:
             if self._stoppers:
                 self.work.lessened.notify()

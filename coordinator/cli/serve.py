@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import click
 
-from .. import Agent, CoordinatorError, Limits, Sink
+from .. import Agent, CoordinatorError, Limits, Rate, Sink
 
 _TOKEN_VARIABLE = "COORDINATOR_TOKEN"
 
@@ -32,6 +32,7 @@ _seconds = partial(_option, type=click.FloatRange(min=0), metavar="SECONDS")
 )
 @_option("--namespace", metavar="NAME", help="The namespace, on Postgres.")
 @_option("--sinks", metavar="MODULE:SINKS", help="A Sink, or a list of them.")
+@_option("--rates", metavar="MODULE:RATES", help="A Rate, or a list of them.")
 @_option(
     "--handlers",
     type=click.Choice(["trio", "asyncio"]),
@@ -50,12 +51,14 @@ _seconds = partial(_option, type=click.FloatRange(min=0), metavar="SECONDS")
 @_seconds("--drain", default=10.0, help="How long running turns may take after SIGTERM.")
 @_seconds("--retain", help="Delete settled work that is older than this.")
 @_option("--max-running", type=click.IntRange(min=1), default=256, help="The most turns that run at once.")
+@_option("--max-running-per-tenant", type=click.IntRange(min=1), help="The same, for each tenant.")
 @_option("--message-bytes", type=int, default=Limits().message_bytes, help="The size of the largest message.")
 @_option("--backlog", type=int, default=Limits().backlog, help="The most messages that wait in one session.")
 def serve(
     agents: str,
     database: str,
     sinks: str | None,
+    rates: str | None,
     handlers: Literal["trio", "asyncio"],
     host: str,
     port: int,
@@ -78,6 +81,7 @@ def serve(
     if not database:
         raise click.BadParameter("it is empty; name a file or a postgresql:// URL", param_hint="--db")
     options |= {"agents": _load(agents, Agent), "sinks": [] if sinks is None else _load(sinks, Sink)}
+    options["rates"] = [] if rates is None else _load(rates, Rate)
     _show_logs()
     entry = importlib.import_module("coordinator" if handlers == "trio" else "coordinator.aio")
     try:

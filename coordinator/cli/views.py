@@ -52,6 +52,16 @@ _SUBAGENTS: Columns = {
     "WHY": itemgetter("reason"),
 }
 _DELAYED: Columns = {"SUBMISSION": itemgetter("submission_id"), "DUE": lambda row: moment(row["due_at"])}
+_SCHEDULES: Columns = {
+    "SCHEDULE": itemgetter("name"),
+    "WHEN": lambda it: (
+        f"{it['cron']} {it['tz']}" if it["cron"] else f"every {it['every']:g} s" if it["every"] else "once"
+    ),
+    "NEXT": lambda it: moment(it["next_at"]),
+    "LAST DUE": lambda it: moment(it["last_due_at"]),
+    "LAST OUTCOME": itemgetter("last_outcome"),
+    "SKIPPED": itemgetter("skipped"),
+}
 _HELD: Columns = {
     "MESSAGE": itemgetter("message_id"),
     "HELD": lambda row: moment(row["held_at"]),
@@ -127,6 +137,7 @@ def _print_session(session: Report) -> None:
     print_table(_SUBAGENTS, session["subagents"], title="Subagents")
     print_table(_SUBMISSIONS, session["recent"], title="Newest submissions")
     print_table(_DELAYED, session["delayed_messages"], title="Delayed messages")
+    print_table(_SCHEDULES, session["schedules"], title="Schedules")
     print_table(_HELD, session["held"], title="Held mail")
     print_table(ITEMS, session["outbox"], title="Outbox")
 

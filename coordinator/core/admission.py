@@ -1,7 +1,7 @@
 """Letting messages into a session: the tenant, then the key, then the instance, then the backlog."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from coordinator_storage.submissions.tables import (
 )
 from coordinator_storage.values import ABSENT, Absent, Json, check_seconds, digest, dumps
 
+from .aborting import abort_row
 from .commands import Reading, get, look
 from .session import Effects, SessionState
 
@@ -47,6 +48,10 @@ class Request(Struct, kw_only=True):
     delay_ms: int = 0
     past_delay: float | None = None
     """A negative delay. Only a repeat may have one, as it does if it is computed from a due time."""
+    due_at: int | None = None
+    """In place of a delay."""
+    interrupts: bool = False
+    priority: int | None = None
     initial_data: Json = ABSENT
     uid: str | Absent | None = ABSENT
     tenant: str | None = None
@@ -157,7 +162,7 @@ class Admission(Struct):
         if request.delay_ms:
             self._delay(tx, store_payload(tx, session.key, input))
         else:
-            row = session.admit(tx, input)
+            row = session.admit(tx, input, request.priority)
             row.hop_count, row.origin = request.hop_count, dumps(request.origin) if request.origin else None
         if item.key is not None:
             key = KeyRow(session.key, item.key, tx.now, submission_id, uid, request.tenant, item.digest)
@@ -178,6 +183,7 @@ class Admission(Struct):
             submission.accepted_at,
             submission.payload_size,
             request.hop_count,
+            request.priority,
         )
         tx.put(DELAYED, row)
         session.ledger.count_delayed(tx, +1)
@@ -248,8 +254,38 @@ def admit(session: SessionState, tx: Transaction, request: Request) -> Reading[l
     admission = yield from prepare_admission(session, request)
     if admission.keys and (yield from _allow_for_old_delays(admission)):
         admission = yield from prepare_admission(session, request)
+    if request.due_at is not None:
+        request.delay_ms = max(0, request.due_at - tx.now)
     admission.check()
+    running = session.submissions.running
+    if request.interrupts and running and session.ledger.exists and not admission.keys:
+        yield from abort_row(session, tx, running)  # Nobody else can change what the admission has read.
     return admission.apply(tx)
+
+
+def prepare_creation(
+    session: SessionState, tenant: str | Absent | None
+) -> Reading[Callable[[Transaction], None]]:
+    row = session.ledger.row
+    return creation(
+        session, tenant, session.ledger.instance or (yield from get(INSTANCES, row.agent, row.id))
+    )
+
+
+def creation(
+    session: SessionState, tenant: str | Absent | None, instance: InstanceRow | None
+) -> Callable[[Transaction], None]:
+    """Check the tenant, if one is given. Returns what makes the session if need be: call it before a read."""
+    ledger = session.ledger
+    if not isinstance(tenant, Absent):
+        instances.check_tenant(ledger.row, instance, tenant)
+
+    def create(tx: Transaction) -> None:
+        if not ledger.exists:
+            uid, whose = session.shared.environment.new_id(), None if isinstance(tenant, Absent) else tenant
+            ledger.create(tx, instance or instances.new_instance(ledger.row, uid, whose, ABSENT))
+
+    return create
 
 
 def schedule_release(effects: Effects, delayed: DelayedRow, seconds: float) -> None:

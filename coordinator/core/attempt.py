@@ -17,9 +17,10 @@ handler does as it unwinds would be recorded, ahead of what it was doing.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -32,6 +33,7 @@ from coordinator_storage.submissions import recovery
 from coordinator_storage.submissions.ledger import Verdict
 from coordinator_storage.submissions.records import SubmissionInput
 from coordinator_storage.submissions.tables import SubmissionRow
+from coordinator_storage.submissions.waiting import RATE
 from coordinator_storage.turns.calls import CallRow
 from coordinator_storage.values import to_ms
 
@@ -68,7 +70,7 @@ class Attempt:
         *("ending", "cancel_reason", "was_told_early", "is_fenced", "has_ended", "conclusion"),
         *("_settings", "_timers", "_waker", "_cancel_task", "_on_interruption", "_deadline", "_ms_left"),
         *("_batches", "_notes", "_taken", "_mark", "_stopped", "_durable_waits", "_blocking_waits"),
-        *("_has_own_timeout", "_may_run", "_pauses", "_resumers"),
+        *("_has_own_timeout", "_may_run", "_pauses", "_resumers", "_rates", "last_meta"),
     )
 
     def __init__(
@@ -96,6 +98,8 @@ class Attempt:
         self.has_ended = False
         self.conclusion: Conclusion | None = None
         self.hop_count = row.hop_count
+        self.last_meta = input.reply_to and input.reply_to.meta
+        """That of the last message that it has been given."""
         self._settings = settings
         self._timers = timers
         self._waker = waker
@@ -112,6 +116,7 @@ class Attempt:
         self._durable_waits: dict[str, Future[CallRow]] = {}
         self._blocking_waits = 0
         self._has_own_timeout = False
+        self._rates: tuple[str, ...] = ()
         self._may_run = True
         self._pauses = 0
         self._resumers: list[Callable[[], object]] = []
@@ -277,8 +282,25 @@ class Attempt:
 
     @property
     def pause_reason(self) -> Literal["parked", "woken"]:
-        """A handler with a timeout of its own is replayed at open, or that timeout would never fire."""
-        return "woken" if self._has_own_timeout else "parked"
+        """A handler's own timeout, and its place in line for a rate, need it to be replayed at open."""
+        return "woken" if self._has_own_timeout or self._rates else "parked"
+
+    @property
+    def waits_for(self) -> str | None:
+        return RATE + self._rates[0] if self._rates else None
+
+    @contextmanager
+    def waiting_for_rate(self, call_id: str, rate: str, ended: Future[Any]) -> Iterator[None]:
+        """No row says so, but it parks the turn as a durable wait does."""
+        self._rates += (rate,)
+        self.add_wait(call_id, ended)
+        self.notice_activity()
+        try:
+            yield
+        finally:
+            index = self._rates.index(rate)
+            self._rates = self._rates[:index] + self._rates[index + 1 :]
+            self.remove_wait(call_id)
 
     def note_own_timeout(self) -> None:
         self._has_own_timeout = True
@@ -361,6 +383,7 @@ class Attempt:
     def taken_count(self) -> int:
         return len(self._taken)
 
-    def take(self, row: SubmissionRow) -> None:
+    def take(self, row: SubmissionRow, input: SubmissionInput | None) -> None:
+        self.last_meta = input and input.reply_to and input.reply_to.meta
         self._taken[row.submission_id] = None
         self.hop_count = max(self.hop_count, row.hop_count)

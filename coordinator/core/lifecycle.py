@@ -24,6 +24,7 @@ from coordinator_storage.submissions.transitions import BrokenInvariant
 from coordinator_storage.turns.calls import CallRow, read_outline
 from coordinator_storage.values import to_ms
 
+from ..settings import AgentOptions
 from .attempt import Attempt
 from .commands import Reading, get, query
 from .parking import follow
@@ -67,22 +68,43 @@ def _create_session(session: SessionState, tx: Transaction, head: SubmissionRow)
     return session.ledger.exists
 
 
-def _must_wait(session: SessionState, reason: Hold, whose: str, until_ms: int, longest_ms: int) -> bool:
-    """Hold the session unless that time has come. It comes back then, whatever the wall clock does."""
-    shared, what = session.shared, f"{reason} {whose}"
-    timer = ("head", session.key, what)
+def _is_early(session: SessionState, what: str, until_ms: int, longest_ms: int) -> bool:
+    """Say whether that time is yet to come. The session comes back then, whatever the wall clock does."""
+    shared, timer = session.shared, ("head", session.key, what)
     if session.has_waited_out(what) or until_ms <= shared.environment.now_ms():
         shared.timers.cancel(timer)
         return False
-    session.hold(reason)
     if shared.timers.callback_of(timer) is None:
         seconds = shared.timers.seconds_until(until_ms, until_ms - longest_ms)
         shared.effects.remind(timer, seconds, session.key, SessionState.note_waited_out, what)
-        if reason == "unregistered":
+        if what.startswith("unregistered"):
             logger.warning(
                 "session %r waits for agent %r, which is not registered", session.key, session.agent
             )
     return True
+
+
+def _must_wait(session: SessionState, reason: Hold, whose: str, until_ms: int, longest_ms: int) -> bool:
+    if is_early := _is_early(session, f"{reason} {whose}", until_ms, longest_ms):
+        session.hold(reason)
+    return is_early
+
+
+def _waits_for_quiet(session: SessionState, head: SubmissionRow, agent: AgentOptions) -> Reading[bool]:
+    """Both terms count from times that the rows have, so a restart neither ends one nor starts it again."""
+    input = yield from session.payloads.get(session.submissions, head)
+    newest = next(reversed(session.submissions.queue.values()))
+    quiet_ms = to_ms(agent.debounce)
+    most_ms = 10 * quiet_ms if agent.max_debounce is None else to_ms(agent.max_debounce)
+    return (
+        input is not None
+        and input.join_while_busy
+        and session.may_gather(head)
+        and _is_early(session, f"oldest {head.sequence}", (head.canonical_ready_at or 0) + most_ms, most_ms)
+        and _must_wait(
+            session, "debounce", str(newest.sequence), (newest.canonical_ready_at or 0) + quiet_ms, quiet_ms
+        )
+    )
 
 
 def _begin(session: SessionState, tx: Transaction, head: SubmissionRow) -> Reading[bool]:
@@ -100,7 +122,11 @@ def _begin(session: SessionState, tx: Transaction, head: SubmissionRow) -> Readi
             return False
         message = f"no agent named {session.agent!r} was registered in time"
         verdict = Verdict("failed", None, Failure("unknown_agent", "", message))
-    elif not shared.scheduler.request(session.key, session.agent):
+    elif agent.debounce and (yield from _waits_for_quiet(session, head, agent)):
+        submissions.note_wait(tx, head, "debounce")
+        session.payloads.trim()
+        return False
+    elif not session.request_slot(tx, head):
         session.payloads.trim()
         return False
     input = yield from session.payloads.get(submissions, head)
@@ -193,7 +219,7 @@ def _recover(session: SessionState, tx: Transaction, row: SubmissionRow) -> Read
     is_owed_cleanup = input and is_registered and recovery.is_owed_cleanup(row, durability)
     ending = _ENDINGS.get(decision) if is_owed_cleanup else None
     if ending or (decision is Recovery.RESUME and input is not None):
-        if _must_wait_to_resume(session, row, input, needs_slot=not ending):
+        if _must_wait_to_resume(session, tx, row, input, needs_slot=not ending):
             session.payloads.trim()
             return False
         if not is_registered:
@@ -218,7 +244,12 @@ def _recover(session: SessionState, tx: Transaction, row: SubmissionRow) -> Read
 
 
 def _must_wait_to_resume(
-    session: SessionState, row: SubmissionRow, input: SubmissionInput | None, *, needs_slot: bool
+    session: SessionState,
+    tx: Transaction,
+    row: SubmissionRow,
+    input: SubmissionInput | None,
+    *,
+    needs_slot: bool,
 ) -> bool:
     shared = session.shared
     if session.agent not in shared.settings.agents:
@@ -229,7 +260,7 @@ def _must_wait_to_resume(
         session.hold("suspect")
         return True
     if needs_slot:
-        return not shared.scheduler.request(session.key, session.agent)
+        return not session.request_slot(tx, row)
     shared.scheduler.release(session.key)  # Cleanup would need none in a handler that was still there.
     return False
 

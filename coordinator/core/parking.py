@@ -61,6 +61,7 @@ def _pause(session: SessionState, tx: Transaction, attempt: Attempt) -> None:
         _park(session, tx, attempt.id)
     elif attempt.row.pause_reason != attempt.pause_reason and shared.timers.callback_of(timer) is None:
         shared.effects.remind(timer, _QUIET_SECONDS, session.key, _park, attempt.id)
+    session.submissions.note_wait(tx, attempt.row, attempt.waits_for)
 
 
 def _park(session: SessionState, tx: Transaction, attempt_id: str) -> None:
@@ -79,11 +80,12 @@ def _wake(session: SessionState, tx: Transaction, attempt: Attempt) -> bool:
     if session.phase in ("blocked", "parked"):
         session.shared.timers.cancel(("quiet", session.key))
         session.move("queue")
-    if not session.shared.scheduler.request(session.key, session.agent):
-        session.mark_woken(tx)
+    session.mark_woken(tx)
+    if not session.request_slot(tx, attempt.row):
         return False
     if session.phase == "woken":
         _restart_clock(session, tx, attempt)
+    session.submissions.note_wait(tx, attempt.row, None)
     session.move("run")
     attempt.permit(tx)
     return True

@@ -1,8 +1,4 @@
-"""Taking work or data out of a session: aborting it, and deleting it.
-
-An abort settles nothing itself. It stamps rows, which `advance` then settles in their order, and it
-cancels the attempt once that stamp is durable.
-"""
+"""Taking work or data out of a session: aborting it, and deleting it."""
 
 from functools import partial
 
@@ -20,16 +16,10 @@ from coordinator_storage.sessions.tables import (
 from coordinator_storage.submissions.tables import PAYLOADS, SubmissionRow
 from coordinator_storage.values import dumps, loads
 
+from .aborting import abort_row, stamp
 from .admission import release
 from .commands import Addition, Reading, get, look, prepare, query
 from .session import SessionState
-
-
-def _stamp(session: SessionState, tx: Transaction, rows: list[SubmissionRow]) -> list[str]:
-    ids = session.submissions.request_abort(tx, rows)
-    if session.attempt is not None and session.attempt.row.submission_id in ids:
-        tx.after(partial(session.attempt.cancel, "aborted"))
-    return ids
 
 
 def _delayed_in(session: SessionState) -> Query[DelayedRow]:
@@ -54,7 +44,7 @@ def abort_session(
     for row in not_due:
         release(session, tx, row)
     rows = [row for row in session.submissions.rows() if subagents or not _is_unheard_completion(row)]
-    ids = _stamp(session, tx, rows)
+    ids = stamp(session, tx, rows)
     if key is not None:
         tx.put(ABORT_KEYS, AbortKeyRow(session.key, key, tx.now, dumps(ids)))
     add_rows(tx)
@@ -62,17 +52,11 @@ def abort_session(
 
 
 def abort_submission(session: SessionState, tx: Transaction, submission_id: str) -> Reading[bool]:
-    submissions = session.submissions
-    row = submissions.find(submission_id)
+    row = session.submissions.find(submission_id)
     if row is None and (delayed := (yield from get(DELAYED, submission_id))):
-        _stamp(session, tx, [release(session, tx, delayed)])
+        stamp(session, tx, [release(session, tx, delayed)])
         return True
-    if row is None or row.status not in ("queued", "running"):
-        return False
-    add_rows = yield from prepare(it.on_abort(session, submission_id, True) for it in session.shared.hooks)
-    _stamp(session, tx, [row, *submissions.list_attached()] if row is submissions.running else [row])
-    add_rows(tx)
-    return True
+    return row is not None and (yield from abort_row(session, tx, row))
 
 
 def delete_session(session: SessionState, tx: Transaction, by_retention: bool = False) -> Reading[None]:

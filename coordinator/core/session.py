@@ -18,7 +18,9 @@ from coordinator_storage.submissions import recovery, sequence
 from coordinator_storage.submissions.ledger import SubmissionLedger
 from coordinator_storage.submissions.records import SubmissionInput
 from coordinator_storage.submissions.tables import SubmissionRow
+from coordinator_storage.submissions.waiting import explain
 from coordinator_storage.turns.calls import CALLS, CallRow, CallStatus
+from coordinator_storage.values import dumps
 
 from ..records import Count, SessionStatus, Waiting
 from ..settings import Settings
@@ -32,14 +34,16 @@ from .subscribers import Subscribers
 from .timers import Timers
 from .work import Interruptions, Work
 
-Hold: TypeAlias = Literal["stopping", "unregistered", "lease", "suspect"]
+Hold: TypeAlias = Literal["stopping", "unregistered", "lease", "suspect", "debounce"]
 
 _WHY_HELD: dict[Hold, str] = {
     "stopping": "the coordinator is stopping",
     "unregistered": "agent {agent!r} is not registered",
     "lease": "it waits for the lease of its last attempt to lapse",
     "suspect": "it was interrupted several times, and restarts alone",
+    "debounce": explain("debounce"),
 }
+_WAITS = {"step": "the next try of step", "follow_up": "a follow-up in"}
 
 
 class Hooks:
@@ -103,7 +107,15 @@ class SessionState:
 
     __slots__ = (
         *("shared", "key", "ledger", "submissions", "payloads", "phase", "attempt"),
-        *("_waits", "_hold", "_waited_out", "_lost_attempt_id", "_published_offset"),
+        *(
+            "_waits",
+            "_hold",
+            "_waited_out",
+            "_lost_attempt_id",
+            "_published_offset",
+            "_priorities",
+            "_last_alone",
+        ),
     )
 
     def __init__(
@@ -126,6 +138,12 @@ class SessionState:
         self._waited_out: tuple[str, ...] = ()
         self._lost_attempt_id: str | None = None
         self._published_offset = ledger.last_offset
+        self._priorities: dict[int, int] | None = None
+        """Each priority that a message was given, with the sequence of the last that has it."""
+        self._last_alone = 0
+        """The sequence of the last message that joins no turn."""
+        for row in self.submissions.queue.values():
+            self._note_queued(row, joins=row.kind == "dispatch")
 
     @property
     def agent(self) -> str:
@@ -137,24 +155,48 @@ class SessionState:
         self.phase = phases.after(self.phase, move)
         self.shared.work.note_phase(self.key, self.phase, self.attempt)
 
-    def admit(self, tx: Transaction, input: SubmissionInput) -> SubmissionRow:
+    def admit(self, tx: Transaction, input: SubmissionInput, priority: int | None) -> SubmissionRow:
         is_next = self.submissions.head is None
         row = self.submissions.admit(tx, input)
+        row.priority = priority
         self.payloads.offer(row, input, always=is_next)
         self.shared.work.add_submission(row.submission_id)
-        self._make_ready(tx, row)
+        self._make_ready(tx, row, joins=input.join_while_busy)
         return row
 
     def enqueue(self, tx: Transaction, row: SubmissionRow) -> None:
         """For a message that was admitted with a delay."""
         self.submissions.enqueue(tx, row)
-        self._make_ready(tx, row)
+        self._make_ready(tx, row, joins=row.kind == "dispatch")
 
-    def _make_ready(self, tx: Transaction, row: SubmissionRow) -> None:
+    def _make_ready(self, tx: Transaction, row: SubmissionRow, *, joins: bool) -> None:
         """It counts as busy from here: its sender may get the receipt before `advance` has run."""
         self.submissions.mark_ready(tx, row.submission_id)
+        self._note_queued(row, joins=joins)
         if self.phase == "idle":
             self.move("look")
+        elif self._waits:
+            self.offer_follow_up(tx)
+
+    def _note_queued(self, row: SubmissionRow, *, joins: bool) -> None:
+        if not joins:
+            self._last_alone = row.sequence
+        if row.priority is not None:
+            self._priorities = (self._priorities or {}) | {row.priority: row.sequence}
+
+    def may_gather(self, head: SubmissionRow) -> bool:
+        """Say whether the head may wait for more to join it. That would hold up any that cannot join."""
+        return self._last_alone < head.sequence
+
+    def request_slot(self, tx: Transaction, head: SubmissionRow) -> bool:
+        """Say whether it has one. An urgent message cannot overtake the head, so it lends it its priority."""
+        scheduler, row = self.shared.scheduler, self.ledger.row
+        priority = self.shared.settings.agents[row.agent].priority if head.priority is None else head.priority
+        if self._priorities:
+            priority = max([priority, *(it for it, last in self._priorities.items() if last > head.sequence)])
+        if not (has_slot := scheduler.request(self.key, row.agent, row.tenant, priority)):
+            self.submissions.note_wait(tx, head, scheduler.why_waiting(self.key))
+        return has_slot
 
     def hold(self, reason: Hold) -> None:
         self.shared.scheduler.release(self.key)
@@ -226,6 +268,13 @@ class SessionState:
         self.record(tx, attempt, wait)
         self._waits[wait.call_id] = wait
 
+    def offer_follow_up(self, tx: Transaction) -> None:
+        """End the waits for a follow-up, if the next message is not one that they have found in their way."""
+        if first := next(iter(self.submissions.queue), None):
+            for wait in [it for it in self._waits.values() if it.kind == "follow_up"]:
+                if wait.data != dumps(first):
+                    self.end_wait(tx, wait, "done")
+
     def end_wait(self, tx: Transaction, wait: CallRow, status: CallStatus, result: str | None = None) -> None:
         """Record how an open wait ended, and wake its turn, whether that has a task or not."""
         del self._waits[wait.call_id]
@@ -287,13 +336,15 @@ class SessionState:
             case "held":
                 return _WHY_HELD[self._hold].format(agent=self.agent)
             case "ready" | "unblocked" | "woken":
-                return "it waits for a run slot" if self.shared.scheduler.is_open else _WHY_HELD["stopping"]
+                if not self.shared.scheduler.is_open:
+                    return _WHY_HELD["stopping"]
+                cause = self.shared.scheduler.why_waiting(self.key)
+                return "it waits for a run slot" if cause is None else explain(cause)
             case "blocked" if self.attempt is not None and self.attempt.is_blocked:
                 return "it waits for another submission"
+            case "blocked" | "parked" if self.attempt is not None and self.attempt.waits_for:
+                return explain(self.attempt.waits_for)
             case "blocked" | "parked" | "asleep":
-                names = [
-                    f"{'the next try of step' if wait.kind == 'step' else wait.kind} {wait.name!r}"
-                    for wait in self._waits.values()
-                ]
+                names = [f"{_WAITS.get(wait.kind, wait.kind)} {wait.name!r}" for wait in self._waits.values()]
                 return f"it waits for {', '.join(names) or 'a timeout of its own'}"
         return None

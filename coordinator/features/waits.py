@@ -114,14 +114,17 @@ def open_wait(
         wait = replace(row, status="waiting", waiting_since=tx.now, created_at=tx.now)
         if seconds is not None:
             wait.due_at = tx.now + to_ms(seconds)
-            schedule_expiry(session.shared.effects, wait, seconds)
         if opening is not None:
             opening(tx, wait)
+        if seconds is not None:
+            schedule_expiry(session.shared.effects, wait, seconds)
         session.open_wait(tx, attempt, wait)
     elif row.call_id not in session.waits:  # It has ended since the replay looked.
         ended.set((yield from get(CALLS, *key_of(row.call_id))))
         return
     attempt.add_wait(row.call_id, ended)
+    if row.kind == "follow_up":
+        session.offer_follow_up(tx)
 
 
 def schedule_expiry(effects: Effects, wait: CallRow, seconds: float) -> None:

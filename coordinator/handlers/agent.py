@@ -8,7 +8,7 @@ import attrs
 from coordinator_storage.directory.records import Envelope
 from coordinator_storage.errors import InvalidInput
 from coordinator_storage.submissions.records import DURABILITY_DEFAULT_MAX_ATTEMPTS
-from coordinator_storage.values import Json, check_integer, check_seconds, show
+from coordinator_storage.values import Json, check_integer, check_priority, check_seconds, show
 
 from ..settings import check_callable
 from .turn import Turn
@@ -24,6 +24,9 @@ class Agent:
     `inbound` decides on mail from other agents, and returns "accept", "hold" or "refuse".
     `on_change` says what a replay does with a finished call whose arguments have changed: "fail" raises
     `ReplayMismatch`, and "reuse" lets its result stand, except that a changed question is asked again.
+    `priority`, from -100 to 100, is a head start of that many minutes in the line for a run slot.
+    With `debounce`, a turn starts once its session has had no message for that many seconds, or its own
+    message has waited `max_debounce`, which by default is ten times as long.
     """
 
     name: str
@@ -33,6 +36,9 @@ class Agent:
     max_running: int | None = attrs.field(default=None, kw_only=True)
     inbound: Callable[[Envelope], str | Awaitable[str]] | None = attrs.field(default=None, kw_only=True)
     on_change: Literal["fail", "reuse"] = attrs.field(default="fail", kw_only=True)
+    priority: int = attrs.field(default=0, kw_only=True)
+    debounce: float = attrs.field(default=0.0, kw_only=True)
+    max_debounce: float | None = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if self.on_change not in ("fail", "reuse"):
@@ -40,6 +46,10 @@ class Agent:
         check_callable(self.handler, "an agent's handler")
         check_integer(self.max_attempts, "max_attempts", least=1)
         check_seconds(self.timeout, "timeout", positive=True)
+        check_priority(self.priority)
+        check_seconds(self.debounce, "debounce")
+        if self.max_debounce is not None:
+            check_seconds(self.max_debounce, "max_debounce")
         if self.max_running is not None:
             check_integer(self.max_running, "max_running", least=1)
         if self.inbound is not None:

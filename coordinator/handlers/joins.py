@@ -1,7 +1,8 @@
 """`turn.take`: absorbing the messages that arrived while the turn ran."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
+from functools import partial
 from itertools import chain
 
 import attrs
@@ -42,9 +43,34 @@ def delivered(input: SubmissionInput) -> Message:
 class _Batch:
     messages: list[Message] | None = None
     error: BaseException | None = None
+    in_the_way: str | None = None
 
 
 async def take(recorder: Recorder, name: str, where: Callable[[Message], object] | None) -> list[Message]:
+    return (await _take(recorder, name, where)).messages or []
+
+
+async def wait_and_take(
+    recorder: Recorder, name: str, where: Callable[[Message], object] | None
+) -> list[Message]:
+    """A durable wait that any message ends, and then a take.
+
+    Whether the message can join is for the take to say, since `where` is not there while the turn is
+    asleep. One that cannot stays first in the queue, so the next wait is told to pay it no heed.
+    """
+    batch = _Batch()
+
+    def opening(_: Transaction, wait: CallRow) -> None:
+        wait.data = batch.in_the_way and dumps(batch.in_the_way)
+
+    while not batch.messages:
+        perform = partial(recorder.wait, seconds=None, opening=opening)
+        await recorder.run("follow_up", name, "follow-up", perform, unseen=where)
+        batch = await _take(recorder, name, where)
+    return batch.messages
+
+
+async def _take(recorder: Recorder, name: str, where: Callable[[Message], object] | None) -> _Batch:
     batch = _Batch()
 
     async def perform(call: Call) -> None:
@@ -59,13 +85,18 @@ async def take(recorder: Recorder, name: str, where: Callable[[Message], object]
             batch.messages = await recorder.call(_hand_again, ids)
 
     await recorder.run("take", name, None, perform, unseen=where, read_result=read_result)
-    return batch.messages or []
+    return batch
 
 
-def _hand(session: SessionState, attempt: Attempt, rows: list[SubmissionRow]) -> None:
-    for row in rows:
-        attempt.take(row)
+def _hand(
+    session: SessionState, attempt: Attempt, taken: Iterable[tuple[SubmissionRow, SubmissionInput | None]]
+) -> list[Message]:
+    messages = []
+    for row, input in taken:
+        attempt.take(row, input)
         session.payloads.drop(row)
+        messages += [] if input is None else [delivered(input)]
+    return messages
 
 
 def _hand_again(
@@ -73,20 +104,18 @@ def _hand_again(
 ) -> Reading[list[Message]]:
     attached = session.submissions.attached
     rows = [attached[id] for id in ids if id in attached]
-    inputs = yield from read_inputs(rows)
-    _hand(session, attempt, rows)
-    return [delivered(input) for input in inputs if input is not None]
+    return _hand(session, attempt, zip(rows, (yield from read_inputs(rows)), strict=True))
 
 
 def _choose(
     session: SessionState, attempt: Attempt, where: Callable[[Message], object] | None, batch: _Batch
-) -> Reading[list[tuple[SubmissionRow, Message]]]:
+) -> Reading[list[tuple[SubmissionRow, SubmissionInput]]]:
     """Walk the waiting rows in order, and stop, never skip, at the first that cannot join."""
     submissions = session.submissions
     # Rows that joined an earlier attempt, under a call that this one has not made, come first.
     joined = submissions.list_attached() if attempt.taken_count < len(submissions.attached) else []
     unread = [row for row in joined if not attempt.has_taken(row)]
-    chosen: list[tuple[SubmissionRow, Message]] = []
+    chosen: list[tuple[SubmissionRow, SubmissionInput]] = []
     room = session.shared.settings.limits.message_bytes
     for row in chain(unread, submissions.queue.values()):
         room -= row.payload_size
@@ -97,14 +126,13 @@ def _choose(
             break
         if row.status != "joined" and not may_join(attempt.row, attempt.input, row, input, session.agent):
             break
-        message = delivered(input)
         try:
-            if where is not None and not where(deepcopy(message)):
+            if where is not None and not where(deepcopy(delivered(input))):
                 break
         except BaseException as error:  # Even SystemExit belongs to the handler, not to the actor.
             batch.error = error
             return []
-        chosen.append((row, message))
+        chosen.append((row, input))
     return chosen
 
 
@@ -120,7 +148,6 @@ def _join(
     if batch.error is not None:
         return None
     rows = [row for row, _ in chosen]
-    batch.messages = [message for _, message in chosen]
     for row in rows:
         if row.status == "queued":
             session.submissions.claim_for_join(tx, attempt.row, row)
@@ -129,7 +156,10 @@ def _join(
             session.shared.counts["joins"] += 1
     call.status, call.result = "done", dumps([row.submission_id for row in rows])
     session.record(tx, attempt, call)
-    _hand(session, attempt, rows)
+    batch.messages, batch.in_the_way = (
+        _hand(session, attempt, chosen),
+        next(iter(session.submissions.queue), None),
+    )
     session.payloads.trim()
     if rows:
         return None

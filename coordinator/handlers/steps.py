@@ -45,6 +45,7 @@ from ..core.frames import Activity, Call, Frame
 from ..core.raised import ErrorTypes, describe, holds, unwrapped
 from ..core.state import TurnState
 from ..core.timers import backoff
+from ..features.rates import Permit, Rates
 from ..records import Reset, RetryAfter
 from ..settings import check_callable
 from ..typed import Typed
@@ -131,7 +132,10 @@ class Step:
     retries: int
     retry_on: ErrorTypes
     returns: Typed | None
+    rate: str | None
+    cost: float
     _cause: Exception | None = None
+    _permit: Permit | None = None
 
     def __attrs_post_init__(self) -> None:
         check_name(self.name, "the name of a step", self.recorder.engine.settings.limits)
@@ -144,6 +148,7 @@ class Step:
             raise InvalidInput("a step with once=True never runs twice, so it takes no retries")
         if self.retry_on != ():
             check_error_types(self.retry_on, "retry_on")
+        self.cost = self.recorder.engine.settings.cost(self.rate, self.cost)
 
     async def run(self) -> Json:
         arguments = [_comparable(argument) for argument in self.args]
@@ -177,7 +182,11 @@ class Step:
             await self._outcome_of_earlier_run(call) if self.once or call.row.status == "started" else None
         )
         if status is None:
-            status = await self._try_until_done(call)
+            try:
+                status = await self._try_until_done(call)
+            finally:
+                if self._permit is not None:
+                    self._permit.close()
             environment.reached("step.ran")
             if recorder.state.is_used:
                 await recorder.note_state(call)
@@ -215,6 +224,8 @@ class Step:
                 # An error that our own cancellation provoked says nothing about the step.
                 if holds(error, _NEVER_RECORDED) or (attempt.cancel_reason and loops.is_cancelled()):
                     raise
+                if self.rate is not None and isinstance(asked := unwrapped(error), RetryAfter):
+                    recorder.engine.feature(Rates)[self.rate].pause(asked.seconds)
                 seconds = self._seconds_until_retry(call, error)
                 if seconds is None:
                     return self._fail(call, error)
@@ -230,11 +241,40 @@ class Step:
             await recorder.note_state(call, is_final=False)
             await self._back_off(call, seconds)
 
-    async def _prepare(self, call: Call) -> None:
-        recorder, attempt, row = self.recorder, self.recorder.attempt, call.row
+    async def _wait_for_slot(self) -> None:
+        attempt = self.recorder.attempt
         if (permission := attempt.permission()) is not None:
             await permission.wait()
         attempt.check()
+
+    async def _wait_for_rate(self, call: Call, rate: str) -> None:
+        """Return with a durable permit and a slot. The rate may be paused while it waits for those."""
+        recorder, attempt, window = (
+            self.recorder,
+            self.recorder.attempt,
+            self.recorder.engine.feature(Rates)[rate],
+        )
+        while True:
+            attempt.check()
+            if self._permit is not None:
+                self._permit.close()
+            granted: loops.Future[None] = loops.Future()
+            self._permit = window.request(attempt.session.row.tenant, int(self.cost), granted.set)
+            if not granted.done:
+                recorder.engine.environment.reached("rate.waited")
+                with attempt.waiting_for_rate(call.row.call_id, rate, granted):
+                    await granted.wait()
+            recorder.note_lazy_write()
+            await self._wait_for_slot()
+            await recorder.flush()
+            if self.threads is not None:
+                await self.threads.wait_for_room(_thread_key(call))
+            if not window.is_paused:
+                return
+
+    async def _prepare(self, call: Call) -> None:
+        recorder, row = self.recorder, call.row
+        await (self._wait_for_slot() if self.rate is None else self._wait_for_rate(call, self.rate))
         if self.once:
             await loops.checkpoint_if_cancelled()
             row.tries = 1
@@ -275,14 +315,19 @@ class Step:
         row.tries = row.tries if self.once else (row.tries or 0) + 1
         return value
 
+    def _note_start(self) -> None:
+        self.recorder.check_ownership()
+        if self._permit is not None:
+            self._permit.use()
+
     def _start(self, call: Call, caller: Caller) -> Awaitable[object]:
         """In the task that runs the step."""
         caller.enter()
-        self.recorder.check_ownership()
+        self._note_start()
         return _reporting(self.recorder.state, call, _awaiting(self.fn, self.args))
 
     def _start_thread(self, call: Call, threads: Threads) -> Awaitable[object]:
-        self.recorder.check_ownership()
+        self._note_start()
         return _reporting(self.recorder.state, call, threads.run(_thread_key(call), self.fn, *self.args))
 
     def _seconds_until_retry(self, call: Call, error: Exception) -> float | None:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from copy import deepcopy
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar, overload
 
@@ -15,11 +15,13 @@ from coordinator_storage.errors import Closed, InvalidInput
 from coordinator_storage.journal import Transaction
 from coordinator_storage.sessions.history import Entry, read_turn_history
 from coordinator_storage.submissions.records import Message, Route
-from coordinator_storage.turns.calls import CallKind, CallRow, derive_id
+from coordinator_storage.turns.calls import CallRow, derive_id
 from coordinator_storage.values import (
     ABSENT,
+    EPOCH,
     Cleaner,
     Json,
+    check_moment,
     clean_json,
     dumps,
     encode_json,
@@ -36,12 +38,12 @@ from ..core.session import SessionState
 from ..features.messaging.directory import Messaging
 from ..features.messaging.envelopes import Draft
 from ..features.outbox.outbox import Outbox
+from ..features.schedules import run_of
 from ..features.subagents.dispatching import Subagents, dispatch_id_of
 from ..features.subagents.plans import Completion, Subtask, check_subtasks
 from ..features.subagents.results import read_completion
-from ..features.waits import Opening
 from ..hub import Coordinator
-from ..records import Delta
+from ..records import Delta, ScheduledRun
 from ..session import Session
 from ..settings import check_callable
 from ..typed import Typed
@@ -53,8 +55,6 @@ from .threads import Threads
 
 T = TypeVar("T")
 D = TypeVar("D")
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Turn:
@@ -106,6 +106,11 @@ class Turn:
     @property
     def tenant(self) -> str | None:
         return self._attempt.session.row.tenant
+
+    @property
+    def schedule(self) -> ScheduledRun | None:
+        """The schedule and the due time that this turn is for, if one sent its message."""
+        return run_of(self._attempt.row)
 
     @property
     def cancel_reason(self) -> CancelReason | None:
@@ -171,13 +176,16 @@ class Turn:
     # Recorded calls
 
     async def take(
-        self, where: Callable[[Message], object] | None = None, *, name: str = "take"
+        self, where: Callable[[Message], object] | None = None, *, name: str = "take", wait: bool = False
     ) -> list[Message]:
-        """Join the waiting messages to this turn, up to the first that `where` rejects, and return them."""
+        """Join the waiting messages to this turn, up to the first that `where` rejects, and return them.
+
+        With `wait`, it waits until there is one to take. That is a durable wait, which holds no run slot.
+        """
         self._recorder.forbid_inside_step("take")
         if where is not None:
             check_callable(where, "where")
-        return await joins.take(self._recorder, name, where)
+        return await (joins.wait_and_take if wait else joins.take)(self._recorder, name, where)
 
     @overload
     async def step(
@@ -190,6 +198,8 @@ class Turn:
         retries: int = 0,
         retry_on: ErrorTypes = (),
         thread: bool = False,
+        rate: str | None = None,
+        cost: float = 1,
         returns: TypeForm[T],
     ) -> T: ...
     @overload
@@ -203,6 +213,8 @@ class Turn:
         retries: int = 0,
         retry_on: ErrorTypes = (),
         thread: bool = False,
+        rate: str | None = None,
+        cost: float = 1,
         returns: None = None,
     ) -> Json: ...
     async def step(
@@ -215,6 +227,8 @@ class Turn:
         retries: int = 0,
         retry_on: ErrorTypes = (),
         thread: bool = False,
+        rate: str | None = None,
+        cost: float = 1,
         returns: object = None,
     ) -> Any:
         """Await `fn(*args)` and record its JSON result, or its failure as `StepFailed`.
@@ -222,11 +236,14 @@ class Turn:
         A step that a crash cuts short runs again, unless `once` is set. `timeout` is for each try,
         and `retries` are for the exceptions in `retry_on`, or for any if that is empty. With `thread`,
         `fn` is a blocking function, and runs in a thread. With `returns`, the result comes back as that
-        type, such as a dataclass, a pydantic model or `list[datetime]`.
+        type, such as a dataclass, a pydantic model or `list[datetime]`. With `rate`, each try first waits
+        until that `Rate` has room for its `cost`.
         """
         threads = self._threads if thread else None
         typed = None if returns is None else Typed(returns)
-        step = Step(self._recorder, threads, name, fn, args, once, timeout, retries, retry_on, typed)
+        step = Step(
+            self._recorder, threads, name, fn, args, once, timeout, retries, retry_on, typed, rate, cost
+        )
         return await step.run()
 
     async def now(self) -> datetime:
@@ -237,7 +254,7 @@ class Turn:
             return self._recorder.store_lazily(call)
 
         record = await self._recorder.run("now", "turn.now", None, perform)
-        return _EPOCH + timedelta(milliseconds=loads_optional(record.result))
+        return EPOCH + timedelta(milliseconds=loads_optional(record.result))
 
     async def post(self, name: str, data: Json, *, to: Route | None = None) -> None:
         """Queue an item for a sink now, once. `to` defaults to `reply_to`."""
@@ -248,7 +265,9 @@ class Turn:
 
         def perform(call: Call) -> Awaitable[None]:
             send = self._engine.feature(Outbox).send_for
-            return self._recorder.store(call, also=lambda tx: send(tx, call.row, route, "post", data))
+            return self._recorder.store(
+                call, also=lambda tx: send(tx, self._attempt, call.row, route, "post", data)
+            )
 
         await self._recorder.run("post", name, [data, route.sink, route.target], perform)
 
@@ -295,16 +314,6 @@ class Turn:
         return from_text(record.result or "", DeliveryOutcome)
 
     # Durable waits
-
-    async def _wait(
-        self, kind: CallKind, name: str, arguments: Json, seconds: float | None, opening: Opening | None
-    ) -> CallRow:
-        due_at = None
-        if kind == "sleep" and seconds is not None:
-            due_at = self._engine.environment.now_ms() + (to_ms(abs(seconds)) * (1 if seconds > 0 else -1))
-            due_at = due_at if seconds else 0  # `max(0, due - now)` says only that the time has passed.
-        perform = partial(self._recorder.wait, seconds=seconds and max(seconds, 0), opening=opening)
-        return await self._recorder.run(kind, name, arguments, perform, due_at=due_at)
 
     @overload
     async def ask(self, name: str, data: Json, *, to: Route | None = None, returns: TypeForm[T]) -> T: ...
@@ -355,10 +364,21 @@ class Turn:
                 return answer
         return default
 
-    async def sleep(self, name: str, seconds: float) -> None:
+    async def sleep(self, name: str, seconds: float | None = None, *, until: datetime | None = None) -> None:
         """Wait on a timer that survives restarts. The due time that was first stored stands."""
-        check_duration(seconds, "seconds", self._attempt)
-        await self._wait("sleep", name, to_ms(max(seconds, 0)), seconds, None)
+        now, opening = self._engine.environment.now_ms(), None
+        if seconds is not None and until is None:
+            check_duration(seconds, "seconds", self._attempt)
+            # `max(0, due - now)` says only that the time has passed.
+            due_at = now + to_ms(abs(seconds)) * (1 if seconds > 0 else -1) if seconds else 0
+            arguments: Json = to_ms(max(seconds, 0))
+        elif until is not None and seconds is None:
+            due_at = check_moment(until, "until")
+            seconds, arguments, opening = (due_at - now) / 1000, [due_at], partial(_set_due_time, due_at)
+        else:
+            raise InvalidInput("turn.sleep takes either seconds or until=")
+        perform = partial(self._recorder.wait, seconds=max(seconds, 0), opening=opening)
+        await self._recorder.run("sleep", name, arguments, perform, due_at=due_at)
 
     async def call(self, name: str, *subtasks: Subtask) -> Completion:
         """Run subagents, and return how they ended."""
@@ -379,3 +399,7 @@ class Turn:
 
 def _read_completion(_: SessionState, tx: Transaction, attempt: Attempt, result: str) -> Reading[Completion]:
     return query(read_completion, result)
+
+
+def _set_due_time(due_at: int, _: Transaction, wait: CallRow) -> None:
+    wait.due_at = due_at

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any, NoReturn
 from urllib.parse import parse_qsl, quote, unquote_to_bytes
 
@@ -62,6 +63,15 @@ def parse_seconds(text: str, what: str) -> float:
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text):
         raise InvalidInput(f"{what} must be a number of seconds, like 30 or 0.5, not {text!r:.60}")
     return float(text)
+
+
+def parse_moment(text: Any, what: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except (TypeError, ValueError):
+        raise InvalidInput(
+            f'{what} must be a time like "2031-05-17T08:00:00+02:00", not {text!r:.60}'
+        ) from None
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:

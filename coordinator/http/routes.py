@@ -13,12 +13,23 @@ from starlette.responses import Response
 from .. import Conflict, Coordinator, InvalidInput, Message, NotFound, Route, Session, Unavailable
 from .events import EventStream
 from .metrics import MEDIA_TYPE, render_metrics
-from .requests import check_object, parse_integer, parse_json, parse_seconds, read_header
+from .requests import check_object, parse_integer, parse_json, parse_moment, parse_seconds, read_header
 from .responses import MethodNotAllowed, Reply, reply_with_list, wait_for_disconnect
 
 _PAGE_ENTRIES = 100
 _MOST_PAGE_ENTRIES = 1000
-_SENDING_OPTIONS = ("key", "reply_to", "delay", "initial_data", "uid", "tenant", "actor")
+_SENDING_OPTIONS = (
+    "key",
+    "reply_to",
+    "delay",
+    "at",
+    "interrupt",
+    "priority",
+    "initial_data",
+    "uid",
+    "tenant",
+    "actor",
+)
 _SUBMISSION_FIELDS = (
     *("submission_id", "session_key", "kind", "status", "attempt_count", "joined_into"),
     *("accepted_at", "started_at", "abort_requested_at", "settled_at"),
@@ -39,7 +50,7 @@ class Call:
 
     @property
     def session(self) -> Session:
-        agent, id = self.ids
+        agent, id, *_ = self.ids
         if "id" in self.query and id != "-":
             raise InvalidInput("the id is in both the path and the query; with ?id=, put - in the path")
         return self.hub.session(agent, self.query.get("id", id), self.query.get("name", "default"))
@@ -79,9 +90,9 @@ class Call:
 # Sessions
 
 
-def _sending(call: Call, *extra_options: str) -> dict[str, Any]:
-    """The arguments of `send` or `prompt`, which check the values themselves."""
-    fields = call.fields(required=["message"], optional=[*_SENDING_OPTIONS, *extra_options])
+def _with_message(call: Call, options: Collection[str]) -> dict[str, Any]:
+    """The arguments of `send`, `prompt` or `schedule`, which check the values themselves."""
+    fields = call.fields(required=["message"], optional=options)
     if not isinstance(message := fields["message"], str | dict):
         raise InvalidInput('message must be a string, or an object like {"body": "hello", "data": {}}')
     if isinstance(message, dict):
@@ -90,8 +101,16 @@ def _sending(call: Call, *extra_options: str) -> dict[str, Any]:
     if (route := fields.get("reply_to")) is not None:
         check_object(route, "reply_to", required=["sink", "target"], optional=["meta"])
         fields["reply_to"] = Route(**route)
-    if not isinstance(fields.get("join", True), bool):
-        raise InvalidInput("join must be true or false")
+    for name in ("join", "interrupt"):
+        if not isinstance(fields.get(name, True), bool):
+            raise InvalidInput(f"{name} must be true or false")
+    if fields.get("at") is not None:
+        fields["at"] = parse_moment(fields["at"], "at")
+    return fields
+
+
+def _sending(call: Call, *extra_options: str) -> dict[str, Any]:
+    fields = _with_message(call, [*_SENDING_OPTIONS, *extra_options])
     return {**fields, "key": call.key(fields.get("key"))}
 
 
@@ -131,6 +150,29 @@ async def follow(call: Call) -> Response:
     last_id = read_header(call.request, "Last-Event-ID")
     after = parse_integer(last_id, "Last-Event-ID") if last_id else call.integer("after") or 0
     return EventStream(await call.exits.enter_async_context(call.session.watch(after=after)))
+
+
+# Schedules
+
+
+async def set_schedule(call: Call) -> Response:
+    fields = _with_message(call, ["cron", "tz", "every", "at", "catch_up", "overlap", "reply_to", "tenant"])
+    return Reply(await call.session.schedule(call.ids[2], **fields))
+
+
+async def remove_schedule(call: Call) -> Response:
+    call.fields()
+    return Reply({"removed": await call.session.unschedule(call.ids[2])})
+
+
+async def list_own_schedules(call: Call) -> Response:
+    return await reply_with_list("schedules", await call.session.schedules())
+
+
+async def list_schedules(call: Call) -> Response:
+    after = call.query.get("after_session", ""), call.query.get("after_name", "")
+    limit = parse_integer(call.query.get("limit", str(_PAGE_ENTRIES)), "limit", _MOST_PAGE_ENTRIES)
+    return await reply_with_list("schedules", await call.hub.schedules(after=after, limit=limit))
 
 
 # Submissions
@@ -200,6 +242,10 @@ ROUTES: list[tuple[str, str, Operation, tuple[str, ...]]] = [
     ("GET", "sessions/*/*/history", read_history, (*_SESSION, "after", "before", "kinds", "limit")),
     ("GET", "sessions/*/*/events", follow, (*_SESSION, "after")),
     ("GET", "sessions/*/*/questions", list_questions, _SESSION),
+    ("GET", "sessions/*/*/schedules", list_own_schedules, _SESSION),
+    ("PUT", "sessions/*/*/schedules/*", set_schedule, _SESSION),
+    ("DELETE", "sessions/*/*/schedules/*", remove_schedule, _SESSION),
+    ("GET", "schedules", list_schedules, ("after_session", "after_name", "limit")),
     ("GET", "submissions/*", read_submission, ("wait",)),
     ("GET", "submissions/*/settlement", wait_for_settlement, ()),
     ("POST", "submissions/*/abort", abort_submission, ()),

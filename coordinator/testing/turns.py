@@ -7,6 +7,7 @@ Whenever it only waits, its questions are answered, or else the wall clock is se
 import inspect
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
+from datetime import datetime
 from typing import Any, Literal
 
 import attrs
@@ -106,6 +107,7 @@ class _TestTurn(Turn):
         async def fake(*args: object) -> Any:
             return await _given(self._steps, name, *args)
 
+        options = {key: value for key, value in options.items() if key not in ("rate", "cost")}
         self._calls.append(Call("step", name, tuple(map(_snapshot, args))))
         if name not in self._steps or not callable(fn):
             return await super().step(name, fn, *args, **options)
@@ -120,9 +122,9 @@ class _TestTurn(Turn):
         self._calls.append(Call("ask", name, (deepcopy(data),), _checked(to)))
         return await super().ask(name, data, **options)
 
-    async def sleep(self, name: str, seconds: float) -> None:
-        self._calls.append(Call("sleep", name, (seconds,)))
-        await super().sleep(name, seconds)
+    async def sleep(self, name: str, seconds: float | None = None, *, until: datetime | None = None) -> None:
+        self._calls.append(Call("sleep", name, (until or seconds,)))
+        await super().sleep(name, seconds, until=until)
 
     async def post(self, name: str, data: Json, *, to: Route | None = None) -> None:
         _checked(to)
@@ -162,6 +164,8 @@ async def _end_waits(
                 clock.leap_to(min(due))
             elif asked:
                 raise InvalidInput(f"the handler asks {next(iter(names.values()))!r}; answer it in answers=")
+            elif names and all(wait.kind == "follow_up" for wait in status.waiting_for):
+                raise InvalidInput("the handler only waits for a follow-up, and a unit test sends none")
             last, pause = None, 0.0
         else:
             last, pause = status, min(2 * pause + 0.001, 0.05) if status == last else 0.002
@@ -203,7 +207,7 @@ async def run_turn(
         pass
 
     open_coordinator = coordinator.open_coordinator if loops.on_trio() else coordinator.aio.open_coordinator
-    agents, clock = [attrs.evolve(agent, handler=handle)], _Clock()
+    agents, clock = [attrs.evolve(agent, handler=handle, debounce=0)], _Clock()
     async with open_coordinator(
         ":memory:", agents=agents, sinks=[Sink(_USER.sink, discard)], drain=0, environment=clock
     ) as hub:

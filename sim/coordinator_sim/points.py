@@ -19,6 +19,7 @@ FAULTS_AT = {
     "supervisor.leases": "supervisor_crash",
     "supervisor.reconciler": "supervisor_crash",
     "supervisor.relay": "supervisor_crash",
+    "supervisor.schedules": "supervisor_crash",
 }
 
 

@@ -113,7 +113,7 @@ class Witness:
         machine.clock.allow()
         machine.trace.add(request.lane, "receipt", id, "duplicate" if receipt.duplicate else "")
         self._moments += 1
-        is_delayed = request.keywords.get("delay") is not None
+        is_delayed = any(request.keywords.get(name) is not None for name in ("delay", "at"))
         admission = Admission(request.lane, receipt, request.began, self._moments, is_delayed)
         first = self.admissions.get(self._by_key.setdefault((request.lane, key), id), admission).receipt
         # A key may be forgotten after 30 days, and the wall clock may have been set back since.

@@ -11,7 +11,7 @@ from .completions.results import has_needed_result
 from .errors import Busy, Conflict, InvalidInput
 from .journal import Journal, JournalSource, Lookup, Query, Transaction
 from .sessions.deletion import drop_delayed, drop_leaving_receipts, list_for_deletion
-from .sessions.handover import hand_over
+from .sessions.handover import hand_over, wake_for_follow_up
 from .sessions.tables import DELAYED, SESSIONS
 from .submissions.admission import DispatchAdmission
 from .submissions.inputs import (
@@ -176,6 +176,8 @@ class SubmissionStore:
                 return DispatchAdmission(kind="retained_receipt", receipt=known.receipt)
             if row is None:
                 return DispatchAdmission(kind="conflict")
+            if known.inserted:
+                await wake_for_follow_up(visit.journal, visit.tx, ledger)
             read = _read_delayed if delayed else read_submission
             record = submission_of(row, input) if known.inserted else await read(visit.journal, row)
             return DispatchAdmission(kind="submission", submission=record)

@@ -33,7 +33,10 @@ VALUES = {
     "debts.kind": {"reply", "start", "progress", "notice", "abort", "delete", "collect", "idle"},
     "holds.kind": {"default", "explicit"},
 }
-ADDED_IN_FORMAT_2 = {"calls.kind": {"now", "cancel"}, "calls.status": {"running", "interrupted", "replaced"}}
+ADDED_IN_FORMAT_2 = {
+    "calls.kind": {"now", "cancel", "follow_up"},
+    "calls.status": {"running", "interrupted", "replaced"},
+}
 STATES = [
     "submissions where canonical_ready_at is null",
     "submissions where status = 'queued' and abort_requested_at",

@@ -24,11 +24,11 @@ from coordinator_storage.directory.tables import (
 from coordinator_storage.errors import Conflict, InvalidInput, NotFound
 from coordinator_storage.journal import Lookup, Transaction
 from coordinator_storage.journal.tables import Read
-from coordinator_storage.sessions.instances import check_tenant, new_instance
-from coordinator_storage.sessions.tables import INSTANCES, InstanceRow
-from coordinator_storage.values import ABSENT, Absent
+from coordinator_storage.sessions.tables import INSTANCES
+from coordinator_storage.values import Absent
 
 from ...actors.actor import read
+from ...core.admission import creation, prepare_creation
 from ...core.commands import Addition, Reading, get, look, prepare, query
 from ...core.session import SessionState
 from .adapters import Inbound, adapter_for
@@ -87,32 +87,17 @@ def prepare_renaming(
     return Renaming(address, name, tenant, leases, namesakes, found)
 
 
-def _instance_of(session: SessionState) -> Lookup[InstanceRow]:
-    return Lookup(INSTANCES, (session.agent, session.ledger.row.id))
-
-
-def _tenant_of(session: SessionState, tenant: str | Absent | None) -> Reading[str | None]:
-    if not isinstance(tenant, Absent):
-        return tenant
-    instance = session.ledger.instance or (yield from get(INSTANCES, *_instance_of(session).key))
-    return instance.tenant if instance else None
-
-
-def _create_if_missing(
-    session: SessionState, tx: Transaction, instances: list[InstanceRow], tenant: str | None
-) -> None:
-    own, instance = session.ledger, instances[0] if instances else None
-    check_tenant(own.row, instance, tenant)
-    if not own.exists:
-        own.create(tx, instance or new_instance(own.row, session.shared.environment.new_id(), tenant, ABSENT))
-
-
 def set_name(
     session: SessionState, tx: Transaction, roster: Roster, name: str | None, tenant: str | Absent | None
 ) -> Reading[None]:
-    row, tenant = session.ledger.row, (yield from _tenant_of(session, tenant))
-    renaming = yield from prepare_renaming(roster, address_of(row), name, tenant, _instance_of(session))
-    _create_if_missing(session, tx, renaming.also[0], tenant)
+    row = session.ledger.row
+    if isinstance(tenant, Absent):
+        instance = session.ledger.instance or (yield from get(INSTANCES, row.agent, row.id))
+        tenant = instance.tenant if instance else None
+    renaming = yield from prepare_renaming(
+        roster, address_of(row), name, tenant, Lookup(INSTANCES, (row.agent, row.id))
+    )
+    creation(session, tenant, next(iter(renaming.also[0]), None))(tx)
     renaming.apply(tx, row.generation)
     row.display_name = name
     session.ledger.save(tx)
@@ -121,9 +106,7 @@ def set_name(
 def set_inbound(
     session: SessionState, tx: Transaction, policy: Inbound | None, tenant: str | Absent | None
 ) -> Reading[None]:
-    tenant = yield from _tenant_of(session, tenant)
-    [instances] = yield from look(_instance_of(session))
-    _create_if_missing(session, tx, instances, tenant)
+    (yield from prepare_creation(session, tenant))(tx)
     session.ledger.row.inbound = policy
     session.ledger.save(tx)
 

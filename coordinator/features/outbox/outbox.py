@@ -12,13 +12,15 @@ from coordinator_storage.errors import NotFound
 from coordinator_storage.journal import JournalSource, Lookup, Transaction
 from coordinator_storage.loops import Signal
 from coordinator_storage.outbox.items import ITEM_BODIES, ITEMS, ItemBodyRow, ItemRow, dead
+from coordinator_storage.sessions.tables import SessionRow
 from coordinator_storage.submissions.inputs import route_from_json, route_to_json
-from coordinator_storage.submissions.records import Route
-from coordinator_storage.submissions.tables import settlement_of
+from coordinator_storage.submissions.records import Route, SubmissionInput
+from coordinator_storage.submissions.tables import PAYLOADS, PayloadRow, read_input, settlement_of
 from coordinator_storage.turns.calls import CallRow, derive_id
 from coordinator_storage.values import Json, Limits, check_integer, check_name, digest, dumps, loads
 
 from ...actors.engine import Engine, Feature
+from ...core.attempt import Attempt
 from ...core.commands import Addition, Ending
 from ...core.session import SessionState
 from ...records import DeadItem
@@ -52,24 +54,30 @@ class Outbox(Feature):
         item_id = self._engine.environment.new_id()
         self._add(tx, ItemRow(item_id, 0, kind, lane or session_key, None, session_key, None, tx.now), body)
 
-    def send(
+    def _send(
         self,
         tx: Transaction,
         item_id: str,
+        input: SubmissionInput,
+        session: SessionRow,
         route: Route,
-        kind: str,
-        data: Json,
-        session_key: str,
-        submission_id: str,
+        body: dict[str, Json],
     ) -> None:
         """Add an item for a sink. The items for one route are delivered in order."""
-        lane = digest([route.sink, route.target])
-        item = ItemRow(item_id, 0, "reply", lane, route.sink, session_key, submission_id, tx.now)
-        self._add(tx, item, {"route": route_to_json(route), "kind": kind, "data": data})
+        lane, key = digest([route.sink, route.target]), session.session_key
+        item = ItemRow(
+            item_id, 0, "reply", lane, route.sink, key, input.submission_id, tx.now, tenant=session.tenant
+        )
+        self._add(tx, item, {"route": route_to_json(route), **body})
 
-    def send_for(self, tx: Transaction, call: CallRow, route: Route, kind: str, data: Json) -> None:
+    def send_for(
+        self, tx: Transaction, attempt: Attempt, call: CallRow, route: Route, kind: str, data: Json
+    ) -> None:
         """Add the one item of a recorded call."""
-        self.send(tx, derive_id(call.call_id, kind), route, kind, data, call.session_key, call.submission_id)
+        body = {"kind": kind, "data": data}
+        if attempt.taken_count and route == attempt.input.reply_to:
+            body["last_meta"] = attempt.last_meta
+        self._send(tx, derive_id(call.call_id, kind), attempt.input, attempt.session.row, route, body)
 
     def _add(self, tx: Transaction, item: ItemRow, body: Json) -> None:
         tx.put(ITEM_BODIES, ItemBodyRow(item.item_id, dumps(body)))
@@ -87,17 +95,19 @@ class Outbox(Feature):
 
     def on_settle(self, session: SessionState, ending: Ending) -> Addition | None:
         row, verdict = ending.row, ending.verdict
-        if ending.input is None or (route := ending.input.reply_to) is None:
+        if (input := ending.input) is None or (route := input.reply_to) is None:
             return None
         is_silent = verdict.outcome == "completed" and verdict.result is None
         if is_silent or (verdict.outcome == "aborted" and row.status == "queued"):
             return None
 
-        def reply(tx: Transaction) -> None:
-            item_id, data = derive_id(row.submission_id, "settlement"), to_json(settlement_of(row))
-            self.send(tx, item_id, route, "settlement", data, session.key, row.submission_id)
+        def reply(tx: Transaction, *payloads: list[PayloadRow]) -> None:
+            body = {"kind": "settlement", "data": to_json(settlement_of(row))}
+            if payloads and (last := read_input(ending.rows[-1], payloads[0])) and last.reply_to:
+                body["last_meta"] = last.reply_to.meta
+            self._send(tx, derive_id(row.submission_id, "settlement"), input, session.ledger.row, route, body)
 
-        return Addition(reply)
+        return Addition(reply, [Lookup(PAYLOADS, (it.submission_id,)) for it in ending.rows[1:][-1:]])
 
     # For the relay
 
@@ -131,6 +141,7 @@ def outgoing_fields(item: ItemRow, body: Json) -> dict[str, Json]:
         "attempt": item.attempt,
         "session_key": item.session_key,
         "created_at": item.created_at,
+        "last_meta": body.get("last_meta", body["route"].get("meta")),
     }
 
 

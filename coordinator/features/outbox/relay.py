@@ -4,6 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Mapping
 from functools import partial
+from itertools import takewhile
 from typing import TypeAlias
 
 import trio
@@ -21,6 +22,7 @@ from ...core.raised import describe, is_from_plain_function
 from ...core.timers import backoff
 from ...records import Outgoing, RetryAfter, Undeliverable
 from ...settings import Sink
+from ..rates import Permit, Rates
 from .outbox import Outbox, outgoing_fields
 
 logger = logging.getLogger("coordinator")
@@ -39,13 +41,14 @@ _FRESH_MS = 10_000
 class Relay(Feature):
     """All that a run of the relay knows comes from the journal, so after a fault it simply makes another."""
 
-    def __init__(self, engine: Engine, outbox: Outbox) -> None:
+    def __init__(self, engine: Engine, outbox: Outbox, rates: Rates) -> None:
         self._engine = engine
         self._outbox = outbox
+        self._rates = rates
         self._run: RelayRun | None = None
 
     async def recover(self) -> None:
-        self._run = RelayRun(self._engine, self._outbox)
+        self._run = RelayRun(self._engine, self._outbox, self._rates)
         await self._run.load()
 
     def workers(self) -> Mapping[str, Job]:
@@ -62,9 +65,10 @@ class Relay(Feature):
 
 
 class RelayRun:
-    def __init__(self, engine: Engine, outbox: Outbox) -> None:
+    def __init__(self, engine: Engine, outbox: Outbox, rates: Rates) -> None:
         self._engine = engine
         self._outbox = outbox
+        self._rates = rates
         self.is_spent = False
         self._deliverers = {
             kind: it for feature in engine.features for kind, it in feature.deliverers().items()
@@ -75,6 +79,8 @@ class RelayRun:
         """By sink, the lanes whose first item is due. `None` is the coordinator itself."""
         self._running: Counter[str | None] = Counter()
         self._paused: set[str | None] = set()
+        self._permits: dict[str, Permit] = {}
+        """By lane. One that waits for its sink's rate is neither ready nor running."""
 
     @property
     def has_work(self) -> bool:
@@ -97,19 +103,40 @@ class RelayRun:
 
     async def run(self) -> None:
         self.is_spent = True
-        async with trio.open_nursery() as nursery:
-            while True:
-                self._engine.environment.reached("supervisor.relay")
-                for item in self._outbox.take_arrivals():
-                    self._accept(item)
-                for sink, lanes in list(self._ready.items()):
-                    while lanes and self._has_room(sink):
-                        self._running[sink] += 1
-                        nursery.start_soon(self._serve, self._lanes[lanes.popleft()])
-                    if not lanes:
-                        del self._ready[sink]
-                self._engine.work.lessened.notify()
-                await self._outbox.changed.wait()
+        try:
+            async with trio.open_nursery() as nursery:
+                while True:
+                    self._engine.environment.reached("supervisor.relay")
+                    self._start_ready(nursery)
+                    self._engine.work.lessened.notify()
+                    await self._outbox.changed.wait()
+        finally:
+            for permit in self._permits.values():
+                permit.close()
+
+    def _start_ready(self, nursery: trio.Nursery) -> None:
+        for item in self._outbox.take_arrivals():
+            self._accept(item)
+        for sink, lanes in list(self._ready.items()):
+            while lanes and self._has_room(sink):
+                lane = self._lanes[name := lanes.popleft()]
+                rate = sink and self._engine.settings.sinks[sink].rate
+                if rate and name not in self._permits:
+                    on_grant = partial(self._note_permit, lane[0])
+                    self._permits[name] = self._rates[rate].request(lane[0].tenant, 1, on_grant)
+                else:
+                    self._running[sink] += 1
+                    nursery.start_soon(self._serve, lane)
+            if sink in self._paused:  # It must not keep from others what it cannot use.
+                for name in list(takewhile(self._permits.__contains__, lanes)):
+                    self._permits.pop(name).close()
+            if not lanes:
+                del self._ready[sink]
+
+    def _note_permit(self, item: ItemRow) -> None:
+        """The lanes that have a permit come first."""
+        self._ready.setdefault(item.sink, deque()).appendleft(item.lane)
+        self._outbox.changed.notify()
 
     def _has_room(self, name: str | None) -> bool:
         if name is None:
@@ -143,6 +170,8 @@ class RelayRun:
         item = lane[0]
         retry_in = await self._try(item)
         self._running[item.sink] -= 1
+        if permit := self._permits.pop(item.lane, None):
+            permit.close()
         if retry_in is None:
             lane.popleft()
         if lane:
@@ -192,10 +221,11 @@ class RelayRun:
         if sink.at_most_once:
             item.claimed_at = engine.environment.now_ms()
             await self._save(item)
+        if permit := self._permits.get(item.lane):
+            await engine.journal.flush()
         try:
-            await engine.call_host(
-                _SINK_TIMEOUT_SECONDS, sink.deliver, Outgoing(**outgoing_fields(item, body))
-            )
+            outgoing, on_start = Outgoing(**outgoing_fields(item, body)), permit.use if permit else None
+            await engine.call_host(_SINK_TIMEOUT_SECONDS, sink.deliver, outgoing, on_start=on_start)
         except RetryAfter as later:
             tx = engine.journal.begin()
             if later.whole_sink:

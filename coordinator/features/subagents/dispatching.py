@@ -153,6 +153,7 @@ class Subagents(Feature):
             tx.put(TASK_MESSAGES, TaskMessageRow(dispatch_id, subtask["name"], dumps(subtask["message"])))
             if not subtask["after"]:
                 self._add_item(tx, "start", key, dispatch_id, subtask["name"])
+        agent = self._engine.settings.agents[session.agent]
         to_root, reply_to = reply_target == "main", attempt.input.reply_to
         plan = Plan(
             tasks=tuple(tasks),
@@ -167,6 +168,7 @@ class Subagents(Feature):
             reply_to=root_route_of(attempt) if to_root else reply_to and route_to_json(reply_to),
             root_route=root_route_of(attempt),
             callers=() if reply_target else (*callers_of(attempt), session.session_key),
+            priority=(agent.priority or None) if attempt.row.priority is None else attempt.row.priority,
         )
         target = CompletionTarget(
             workspace_id=workspace_of(session.tenant), session_id=root_key if to_root else session.session_key
@@ -211,6 +213,7 @@ class Subagents(Feature):
                 "parent_submission": plan.submission_id,
             },
             hop_count=plan.hop_count,
+            priority=plan.priority,
             lineage=Lineage(plan.parent_key, plan.root_key, plan.depth),
             ignores_backlog=True,
         )

@@ -12,6 +12,7 @@ from coordinator_storage.completions.results import has_needed_result
 from coordinator_storage.completions.tables import DISPATCHES, TASK_MESSAGES, DispatchRow, owed
 from coordinator_storage.errors import Busy
 from coordinator_storage.journal import Lookup, Query, Transaction
+from coordinator_storage.schedules.tables import schedules_of
 from coordinator_storage.sessions.tables import SESSIONS, SessionRow
 from coordinator_storage.submissions.tables import SUBMISSIONS, SubmissionRow, unsettled
 
@@ -35,7 +36,8 @@ def is_spent(session: SessionState) -> Reading[bool]:
     if row.parent_key is None or session.ledger.state or row.summary_offset or row.delayed_count:
         return False
     submissions = Query(SUBMISSIONS, [("session_key", "=", session.key)], index="submissions_by_session")
-    return not any((yield from look(submissions, below(place_of(row)), owed(session.key))))
+    reads = submissions, below(place_of(row)), owed(session.key), schedules_of(session.key)
+    return not any((yield from look(*reads)))
 
 
 class Stopper(Feature):

@@ -44,6 +44,7 @@ class Plan:
     root_route: Json
     callers: tuple[str, ...]
     """The sessions whose turns wait, one on the next, for these tasks."""
+    priority: int | None = None
 
     def task(self, name: str) -> Task:
         return next(task for task in self.tasks if task.name == name)

@@ -10,6 +10,7 @@ from ..completions.tables import owed
 from ..directory.tables import holds_of
 from ..journal import Journal, Lookup, Query
 from ..outbox.items import ITEM_BODIES
+from ..schedules.tables import schedules_of
 from ..sessions.tables import DELAYED
 from ..submissions.inputs import message_to_json, route_to_json
 from ..submissions.reading import read_settlement
@@ -33,7 +34,8 @@ async def describe_session(journal: Journal, key: str, owner: Owner) -> Report |
     if report is None:
         return None
     now = journal.environment.now_ms()
-    delayed, held, recent = await journal.read(
+    schedules, delayed, held, recent = await journal.read(
+        attrs.evolve(schedules_of(key), limit=MOST_LISTED),
         Query(
             DELAYED, [("session_key", "=", key)], ("due_at",), limit=MOST_LISTED, index="delayed_by_session"
         ),
@@ -45,6 +47,7 @@ async def describe_session(journal: Journal, key: str, owner: Owner) -> Report |
         "waits": await _waits(journal, key),
         "subagents": await _subagents(journal, key, None, owner),
         "delayed_messages": [pick(row, "submission_id", "due_at") for row in delayed],
+        "schedules": [to_json(row.record()) for row in schedules],
         "held": [pick(row, "message_id", "held_at", "expires_at", "reason") for row in held],
         "outbox": await _items(journal, "session_key", key),
     }

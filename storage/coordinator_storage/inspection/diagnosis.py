@@ -13,6 +13,7 @@ from ..outbox.items import ItemRow
 from ..submissions.inputs import split_session_key
 from ..submissions.recovery import interruptions, is_asleep, is_suspect
 from ..submissions.tables import MarkerRow, SubmissionRow
+from ..submissions.waiting import RATE, explain
 from ..turns.calls import CallRow
 from .paging import Report
 
@@ -43,6 +44,8 @@ def due(due_at: int, now: int) -> str:
 def turn_state(head: SubmissionRow, now: int, *, has_waits: bool = False) -> TurnState:
     # A turn that waits under a timeout of its own is stored as woken, so that it is replayed at open.
     if is_asleep(head) or (head.pause_reason == "woken" and has_waits and head.abort_requested_at is None):
+        return "waiting"
+    if head.pause_reason == "woken" and (head.waits_for or "").startswith(RATE):
         return "waiting"
     if head.status == "queued" or head.pause_reason in ("woken", "parked"):
         return "queued"
@@ -107,7 +110,9 @@ def explain_head(
         if is_suspect(head):
             text = f"it was interrupted {interruptions(head)} times, so it may be what kills the process"
             reasons.append(reason("suspect", text))
-    if state not in ("running", "waiting") or not reasons:
+    if head.waits_for is not None and state in ("queued", "waiting"):
+        reasons.append(reason(head.waits_for.partition(" ")[0], explain(head.waits_for)))
+    if (state not in ("running", "waiting") or not reasons) and not (head.waits_for and owner.running_agents):
         reasons.append(_explain_neglect(head, owner))
     if head.abort_requested_at is not None:
         reasons.append(
@@ -123,6 +128,8 @@ def _explain_wait(wait: CallRow, now: int) -> Report:
     if wait.kind == "step":
         failure = f"step {wait.name!r} failed on try {wait.tries} with {wait.last_error}"
         return reason("backoff", f"{failure}, and is due to be tried again {due(wait.due_at or now, now)}")
+    if wait.kind == "follow_up":
+        return reason("follow_up", f"it has waited {waited} for a follow-up, in {wait.name!r}")
     if wait.kind == "call":
         return reason("subagents", f"it has waited {waited} for the subagents of {wait.name!r}")
     expiry = "" if wait.due_at is None else f", due to expire {due(wait.due_at, now)}"

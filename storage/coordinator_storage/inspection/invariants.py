@@ -13,6 +13,7 @@ from ..completions.tables import DISPATCHES, TASK_MESSAGES, TaskMessageRow
 from ..directory.tables import HELD_ENVELOPES, HOLDS, HeldEnvelopeRow, HoldRow
 from ..journal import Condition, Query, Table, beginning_with
 from ..outbox.items import ITEM_BODIES, ITEMS, ItemBodyRow, ItemRow
+from ..schedules.tables import SCHEDULED_MESSAGES, SCHEDULES, ScheduledMessageRow, ScheduleRow
 from ..sessions.tables import (
     DELAYED,
     HISTORY,
@@ -214,6 +215,18 @@ def _held_envelope(row: HeldEnvelopeRow) -> Iterator[Expectation]:
     yield _some("mail", "no mailbox lists it", _find(HOLDS, (row.receiver, row.message_id)))
 
 
+def _schedule(row: ScheduleRow) -> Iterator[Expectation]:
+    yield _some("schedule", "its message is missing", _find(SCHEDULED_MESSAGES, (row.session_key, row.name)))
+    yield _some(
+        "schedule", "its session is gone", _find(SESSIONS, (row.session_key,), ("deleted_at", "is", None))
+    )
+
+
+def _scheduled_message(row: ScheduledMessageRow) -> Iterator[Expectation]:
+    yield from _json(row, "message", "reply_to")
+    yield _some("schedule", "its schedule is missing", _find(SCHEDULES, (row.session_key, row.name)))
+
+
 EXPECTATIONS: dict[Table[Any], Callable[[Any], Iterator[Expectation]]] = {
     SUBMISSIONS: _submission,
     PAYLOADS: _payload,
@@ -227,6 +240,8 @@ EXPECTATIONS: dict[Table[Any], Callable[[Any], Iterator[Expectation]]] = {
     ITEM_BODIES: _item_body,
     DISPATCHES: lambda row: _json(row, "seed", "plan", "intent"),
     TASK_MESSAGES: _task_message,
+    SCHEDULES: _schedule,
+    SCHEDULED_MESSAGES: _scheduled_message,
     HOLDS: _hold,
     HELD_ENVELOPES: _held_envelope,
 }

@@ -1,5 +1,7 @@
 """The outbox's rows. An item is written in the commit that causes it, and deleted once delivered."""
 
+from typing import Any
+
 from ..journal import Index, Query, Row, Table
 
 
@@ -22,6 +24,7 @@ class ItemRow(Row):
     failing_since: int | None = None
     dead_at: int | None = None
     last_error: str | None = None
+    tenant: str | None = None
 
 
 class ItemBodyRow(Row):
@@ -52,6 +55,8 @@ ITEM_BODIES = Table("debt_bodies", ItemBodyRow, large=True, stored_as={"item_id"
 SINK_PAUSES = Table("sink_pauses", SinkPauseRow)
 
 TABLES = (ITEMS, ITEM_BODIES, SINK_PAUSES)
+
+TO_FORMAT_2: list[str | Table[Any]] = [SINK_PAUSES, "alter table debts add column tenant text"]
 
 
 def pending() -> Query[ItemRow]:

@@ -7,6 +7,7 @@ waits itself, and leaves the rest as an outbox item, which the next coordinator 
 
 from ..journal import Journal, Query, Transaction
 from ..outbox.items import ITEM_BODIES, ITEMS, ItemBodyRow, ItemRow
+from ..submissions.ledger import SubmissionLedger
 from ..submissions.sequence import Sequence
 from ..submissions.tables import MARKERS, SubmissionRow
 from ..turns.calls import CALLS, waiting
@@ -42,3 +43,11 @@ async def drop_stray_markers(journal: Journal, running: list[SubmissionRow]) -> 
             journal.environment.reached("recovery.stray_marker")
             tx.delete(MARKERS, marker.submission_id, marker.attempt_id)
     journal.submit(tx)
+
+
+async def wake_for_follow_up(journal: Journal, tx: Transaction, ledger: SubmissionLedger) -> None:
+    """After an admission. A coordinator would leave a parked turn asleep, though it waits for just this."""
+    if (running := ledger.running) is not None and running.pause_reason == "parked":
+        (waits,) = await journal.look(waiting(running.session_key))
+        if any(wait.kind == "follow_up" for wait in waits):
+            ledger.pause(tx, running, "woken", running.time_left_ms)

@@ -89,6 +89,7 @@ class DelayedRow(Row):
     accepted_at: int
     payload_size: int
     hop_count: int
+    priority: int | None = None
 
     def as_submission(self) -> SubmissionRow:
         """The row that it will have in the queue, with no sequence yet."""
@@ -101,6 +102,7 @@ class DelayedRow(Row):
             self.payload_size,
             None,
             self.hop_count,
+            priority=self.priority,
         )
 
 
@@ -144,3 +146,5 @@ ABORT_KEYS = Table(
 DELAYED = Table("delayed", DelayedRow, indexes=[Index("delayed_by_session", ("session_key", "position"))])
 
 TABLES = (INSTANCES, SESSIONS, STATES, HISTORY, KEYS, ABORT_KEYS, DELAYED)
+
+TO_FORMAT_2 = ["alter table delayed add column priority integer"]

@@ -165,6 +165,14 @@ class SubmissionLedger:
             tx.put(SUBMISSIONS, row)
         return row
 
+    def note_wait(self, tx: Transaction, head: SubmissionRow, cause: str | None) -> None:
+        """It is only for people to read, so it causes no commit."""
+        if head.waits_for != cause:
+            head.waits_for = cause
+            if not tx.changes:
+                tx.defer()
+            tx.put(SUBMISSIONS, head)
+
     # Attempts
 
     def claim(
@@ -175,7 +183,7 @@ class SubmissionLedger:
             return None
         self.running = self.queue.pop(submission_id)
         row.attempt_id, row.owner_id, row.lease_expires_at = attempt_id, owner_id, lease_expires_at
-        row.started_at = tx.now
+        row.started_at, row.waits_for = tx.now, None
         row.attempt_count += 1
         row.max_retry = DURABILITY_DEFAULT_MAX_ATTEMPTS
         row.timeout_at = row.timeout_at or tx.now + DURABILITY_DEFAULT_TIMEOUT_MS
@@ -252,7 +260,7 @@ class SubmissionLedger:
     def _restart_clock(self, tx: Transaction, running: SubmissionRow) -> None:
         if running.time_left_ms is not None:
             running.timeout_at = tx.now + running.time_left_ms
-        running.pause_reason = running.time_left_ms = None
+        running.pause_reason = running.time_left_ms = running.waits_for = None
 
     # Aborts
 
@@ -331,7 +339,7 @@ class SubmissionLedger:
             self.queue.pop(ending.submission_id, None)
             self.attached.pop(ending.submission_id, None)
             ending.outcome, ending.failure, ending.settled_at = verdict.outcome, failure, tx.now
-            ending.pause_reason = ending.time_left_ms = None
+            ending.pause_reason = ending.time_left_ms = ending.waits_for = None
             self._move(tx, ending, "settle")
         return settled
 

@@ -69,6 +69,10 @@ class SubmissionRow(Row, eq=False):
     """A completed join stores none: it has that of the submission which it joined."""
     cleanup_at: int | None = None
     """When an attempt last began only to tell the handler of an abort or a timeout."""
+    priority: int | None = None
+    """If it is not its agent's."""
+    waits_for: str | None = None
+    """What its owner last found it to be waiting for, as in `waiting.py`."""
 
 
 class PayloadRow(Row):
@@ -135,6 +139,8 @@ TABLES = (SUBMISSIONS, PAYLOADS, MARKERS, RECEIPTS, COUNTERS)
 
 TO_FORMAT_2 = [
     "alter table submissions add column cleanup_at integer",
+    "alter table submissions add column priority integer",
+    "alter table submissions add column waits_for text",
     "alter table payloads add column instance_uid text",
     "alter table payloads add column never_joins integer",
 ]

@@ -11,7 +11,7 @@ from ..journal.encodings import HEX
 from ..values import Json, loads_optional
 
 CallKind: TypeAlias = Literal[
-    "step", "take", "post", "spawn", "tell", "ask", "sleep", "call", "now", "cancel"
+    "step", "take", "post", "spawn", "tell", "ask", "sleep", "call", "now", "cancel", "follow_up"
 ]
 """A `cancel` is no call of the handler's: it marks where an abort or a timeout reached it."""
 
@@ -24,7 +24,7 @@ A `once` step is `started` before it runs, and `interrupted` if a replay finds i
 step is `waiting` and then `expired`. A `running` row only keeps a path for its call.
 """
 
-WAITS = ("ask", "sleep", "call")
+WAITS = ("ask", "sleep", "call", "follow_up")
 
 
 class CallRow(Row):
@@ -42,7 +42,7 @@ class CallRow(Row):
     actor: str | None = None
     """Who answered a question."""
     data: str | None = None
-    """A question, the id of the dispatch that is awaited, or a step's `LastTry`."""
+    """A question, a `LastTry`, or the id of an awaited dispatch or of the message in a follow-up's way."""
     result: str | None = None
     position: int | None = None
     """It orders the ends of waits, and of the calls of a place where several tasks make them."""

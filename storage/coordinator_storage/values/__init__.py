@@ -6,12 +6,15 @@ that one bad value cannot fail the commit that it shares with other callers.
 
 from .checks import (
     ABSENT,
+    EPOCH,
     MAX_INTEGER,
     Absent,
     Json,
     Limits,
     check_integer,
+    check_moment,
     check_name,
+    check_priority,
     check_seconds,
     check_text,
     clip,
@@ -25,13 +28,16 @@ from .encoding import digest, dumps, encode_json, encode_result, json_deep_equal
 
 __all__ = [
     "ABSENT",
+    "EPOCH",
     "MAX_INTEGER",
     "Absent",
     "Cleaner",
     "Json",
     "Limits",
     "check_integer",
+    "check_moment",
     "check_name",
+    "check_priority",
     "check_seconds",
     "check_text",
     "clean_json",

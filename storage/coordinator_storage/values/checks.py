@@ -6,6 +6,7 @@ import math
 import re
 import reprlib
 import sys
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Final, TypeAlias
 
@@ -20,6 +21,8 @@ MAX_INTEGER: Final = 2**53
 
 MAX_INTEGER_BITS: Final = 14_000
 """Python refuses to print or parse a longer integer."""
+
+EPOCH: Final = datetime(1970, 1, 1, tzinfo=UTC)
 
 _LONGEST_SECONDS: Final = MAX_INTEGER // 2000
 _MAX_DEPTH: Final = 300  # Encoding and copying recurse, within Python's default limit.
@@ -60,6 +63,19 @@ def check_seconds(value: object, what: str, *, positive: bool = False) -> float:
     if positive and not value:
         raise InvalidInput(f"{what} must be more than zero seconds")
     return value
+
+
+def check_moment(value: object, what: str) -> int:
+    """Return an aware `datetime` as epoch milliseconds, rounded up so that nothing happens before it."""
+    if not isinstance(value, datetime):
+        raise InvalidInput(f"{what} must be a datetime, not {type(value).__name__}")
+    if value.utcoffset() is None:
+        raise InvalidInput(f"{what} is a naive datetime, which could mean any zone; give it a tzinfo")
+    return max(0, -((EPOCH - value) // timedelta(milliseconds=1)))
+
+
+def check_priority(value: object) -> int:
+    return check_integer(value, "priority", least=-100, most=100)
 
 
 def to_ms(seconds: float) -> int:

@@ -83,7 +83,7 @@ class Bench:
             new_attempt_id=lambda: f"{owner_id}{next(attempts)}",
             is_sole_owner=True,
             sequence=finished(Sequence.load(self.journal)),
-            scheduler=Scheduler(settings, self.wake),
+            scheduler=Scheduler(settings, self.wake, lambda: self.memory.seconds),
             timers=Timers(self.memory, lambda: self.memory.seconds),
             work=Work(),
             interruptions=Interruptions(),

@@ -1,0 +1,1 @@
+"""Schedules: their rows, and the times that they name."""

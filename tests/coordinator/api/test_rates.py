@@ -1,0 +1,189 @@
+"""Rates, which steps and sinks share across sessions and restarts."""
+
+import anyio
+import pytest
+
+from coordinator import Agent, InvalidInput, Rate, RetryAfter, Route, Sink, StepFailed
+
+from .rigs import HOUR, MOMENT, Gates, Outside, echo, result_of, settled, until, until_state
+
+TWO_A_MINUTE = [Rate("api", 2, per=60)]
+
+
+class Calls(list):
+    """When each call started, and for which message. A message's last digit, if it has one, is its cost."""
+
+    def __init__(self):
+        self.began = anyio.current_time()
+
+    async def call(self, body):
+        self.append((round(anyio.current_time() - self.began), body))
+
+    async def chat(self, turn):
+        body = turn.message.body
+        await turn.step("call", self.call, body, rate="api", cost=int(body[-1]) if body[-1].isdigit() else 1)
+
+
+async def send_each(hub, *bodies, **options):
+    """Each to a session of its own, and one after the other."""
+    receipts = []
+    for body in bodies:
+        receipts.append(await hub.session("chat", body).send(body, **options))
+        await anyio.sleep(MOMENT)
+    return receipts
+
+
+@pytest.mark.virtual_time
+async def test_no_window_holds_more_than_the_limit_and_a_large_cost_is_not_overtaken(open_hub):
+    calls = Calls()
+    async with open_hub(Agent("chat", calls.chat, timeout=5), rates=TWO_A_MINUTE) as hub:
+        receipts = await send_each(hub, "a", "b2", "c", "d", "e")
+        assert {it.outcome for it in await settled(hub, receipts)} == {"completed"}
+    assert sorted(calls) == [(0, "a"), (60, "b2"), (120, "c"), (120, "d"), (180, "e")]
+
+
+async def test_a_turn_that_waits_holds_no_slot_says_why_and_can_be_aborted(open_hub):
+    calls = Calls()
+    async with open_hub(calls.chat, echo, rates=[Rate("api", 2, per=HOUR)], max_running=1) as hub:
+        await result_of(hub.session("chat", "a"))
+        for body in "b2", "c":
+            await hub.session("chat", body).send(body)
+            await until_state(hub.session("chat", body), "waiting")
+        assert (await hub.session("chat", "c").status()).reason == "it waits for rate 'api'"
+        assert await result_of(hub.session("echo", "x")) == "go"
+        await hub.session("chat", "b2").abort()
+        await hub.wait_idle()
+    assert [body for _, body in calls] == ["go", "c"]
+
+
+@pytest.mark.virtual_time
+async def test_a_use_counts_from_its_start_however_long_it_waited_for_a_slot(open_hub):
+    calls, gates = Calls(), Gates()
+    async with open_hub(
+        calls.chat, Agent("busy", gates.chat), rates=[Rate("api", 1, per=60)], max_running=1
+    ) as hub:
+        await send_each(hub, "a", "b", "c")
+        await hub.session("busy", "x").send("hold")
+        await anyio.sleep(100)
+        gates.open("hold")
+        await hub.wait_idle()
+    assert calls == [(0, "a"), (100, "b"), (160, "c")]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.reopens
+async def test_the_window_outlasts_a_restart_and_a_replay_costs_nothing(restarting):
+    calls = Calls()
+
+    async def chat(turn):
+        for body in "abcd":
+            await turn.step("call", calls.call, body, rate="api")
+
+    agent = Agent("chat", chat, max_attempts=1)
+    async with restarting(agent, rates=TWO_A_MINUTE) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await anyio.sleep(20)
+    async with restarting(agent, rates=TWO_A_MINUTE) as hub:
+        assert (await hub.wait(receipt.submission_id)).outcome == "completed"
+    assert calls == [(0, "a"), (0, "b"), (60, "c"), (60, "d")]
+
+
+@pytest.mark.virtual_time
+async def test_tenants_take_turns(open_hub):
+    calls = Calls()
+    async with open_hub(calls.chat, rates=[Rate("api", 1, per=60)]) as hub:
+        await send_each(hub, "a", "b", "c", "d", tenant="large")
+        await send_each(hub, "x", "y", tenant="small")
+        await hub.wait_idle()
+    assert "".join(body for _, body in calls) == "abxcyd"
+
+
+@pytest.mark.virtual_time
+@pytest.mark.reopens
+async def test_a_retry_after_pauses_the_whole_rate_even_with_no_retry_left(restarting):
+    calls, rates = Calls(), [Rate("api", 100, per=60)]
+
+    async def refused():
+        raise RetryAfter(30)
+
+    async def unlucky(turn):
+        with pytest.raises(StepFailed):
+            await turn.step("call", refused, rate="api")
+
+    async with restarting(calls.chat, unlucky, rates=rates) as hub:
+        await result_of(hub.session("unlucky", "alice"))
+        await send_each(hub, "a")
+        await anyio.sleep(10)
+    async with restarting(calls.chat, rates=rates) as hub:
+        await send_each(hub, "b")
+        await hub.wait_idle()
+    assert sorted(calls) == [(30, "a"), (30, "b")]
+
+
+@pytest.mark.virtual_time
+async def test_each_try_costs_and_a_step_that_was_cancelled_in_line_does_not(open_hub):
+    calls = Calls()
+
+    async def failing():
+        await calls.call("try")
+        raise ConnectionError
+
+    async def chat(turn):
+        with pytest.raises(StepFailed):
+            await turn.step("call", failing, rate="api", retries=1)
+        with anyio.move_on_after(5):
+            await turn.step("late", calls.call, "late", rate="api", once=True)
+        await turn.step("last", calls.call, "last", rate="api", cost=1.5)
+
+    async with open_hub(chat, rates=TWO_A_MINUTE) as hub:
+        await result_of(hub.session("chat", "alice"))
+    assert calls == [(0, "try"), (0, "try"), (60, "last")]
+
+
+@pytest.mark.virtual_time
+async def test_a_sink_shares_its_rate_with_steps_and_its_tenants_take_turns(open_hub):
+    calls = Calls()
+    sink = Sink("out", lambda item: calls.call(item.route.target), rate="api", max_running=1)
+    async with open_hub(calls.chat, echo, sinks=[sink], rates=[Rate("api", 1, per=60)]) as hub:
+        await result_of(hub.session("chat", "alice"), "step")
+        for id, tenant in ("a", "large"), ("b", "large"), ("c", "large"), ("x", "small"):
+            await result_of(hub.session("echo", id), tenant=tenant, reply_to=Route("out", id))
+        await hub.wait_idle()
+    assert calls == [(0, "step"), (60, "a"), (120, "x"), (180, "b"), (240, "c")]
+
+
+@pytest.mark.virtual_time
+async def test_a_paused_sink_keeps_nothing_of_its_rate(open_hub):
+    async def refuse_once(item):
+        if len(outside.tried) == 1:
+            raise RetryAfter(HOUR, whole_sink=True)
+
+    calls, outside = Calls(), Outside(refuse_once, rate="api", max_running=1)
+    async with open_hub(calls.chat, echo, sinks=[outside.sink], rates=[Rate("api", 1, per=60)]) as hub:
+        await result_of(hub.session("chat", "alice"), "first")
+        for id in "ab":
+            await result_of(hub.session("echo", id), reply_to=Route("out", id))
+        await anyio.sleep(1)
+        await result_of(hub.session("chat", "alice"), "second")
+        await until(lambda: len(outside.delivered) == 2)
+    assert calls == [(0, "first"), (120, "second")]
+
+
+async def test_what_could_never_be_afforded_is_refused(open_hub):
+    async def chat(turn):
+        for options, words in (
+            ({"rate": "api", "cost": 3}, "from 0 to 2"),
+            ({"rate": "api", "cost": float("nan")}, "from 0 to 2"),
+            ({"rate": "apy"}, "the rates are"),
+            ({"cost": 2}, "name one"),
+        ):
+            with pytest.raises(InvalidInput, match=words):
+                await turn.step("call", anyio.sleep, 0, **options)
+
+    async with open_hub(chat, rates=TWO_A_MINUTE) as hub:
+        await result_of(hub.session("chat", "alice"))
+    with pytest.raises(InvalidInput, match="no rate 'api'"):
+        async with open_hub(chat, sinks=[Outside(rate="api").sink]):
+            pass
+    with pytest.raises(InvalidInput, match="per"):
+        Rate("api", 1, per=0)
