@@ -11,7 +11,7 @@ from coordinator_storage.schedules.timetable import Timetable
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 
-# The zone, the day on which its clocks go forward and the gap, and the day on which they go back and the repeat.
+# A zone; the day on which its clocks go forward, and the gap; the day they go back, and a time that repeats.
 ZONES = [
     ("America/New_York", "2027-03-14", "02:00", "03:00", "2027-11-07", "01:30"),
     ("Europe/Berlin", "2027-03-28", "02:00", "03:00", "2027-10-31", "02:30"),

@@ -63,7 +63,7 @@ def _setup(kinds: Sequence[type[Feature]], scale: float, loop: Loop | None, seed
             longest_jump=source.choice((10.0, 300.0, 2 * 86400.0)),
         ),
         time_limit=_TIME_LIMIT_SECONDS,
-        options=settings.options(),
+        options={**settings.options(), "rates": [rate for feature in features for rate in feature.rates()]},
     )
 
 

@@ -117,4 +117,4 @@ class Capacity(Feature):
                     world.reached("lease outlasted")
 
     def _delays(self) -> int:
-        return sum(self.world.faults[kind] for kind in _DELAYING_FAULTS)
+        return self.count_faults(*_DELAYING_FAULTS)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import apsw
 import attrs
 
-from coordinator import Agent, Busy, Limits, NotFound, Session, Settlement
+from coordinator import Agent, Busy, Limits, NotFound, Rate, Session, Settlement
 
 from ..clock import sleep
 from ..determinism import log_uniform, stream
@@ -31,6 +31,7 @@ class Settings:
     drain: float
     retain: float | None
     limits: Limits
+    max_running_per_tenant: int | None
 
     @classmethod
     def draw(cls, seed: int, scale: float, loop: Loop | None = None) -> "Settings":
@@ -45,6 +46,7 @@ class Settings:
             drain=source.choice((0.0, 0.3, 10.0)),
             retain=log_uniform(source, 1, 100) if source.random() < 0.25 else None,
             limits=Limits(backlog=source.choice((6, 10_000, 10_000, 10_000))),
+            max_running_per_tenant=source.choice((None, None, 1, 2)),
         )
 
     def options(self) -> dict[str, Any]:
@@ -86,6 +88,10 @@ class Feature:
     def adapters(self) -> Iterable[Any]:
         return ()
 
+    def rates(self) -> Iterable[Rate]:
+        """These alone are asked for once."""
+        return ()
+
     # Called once each, in this order.
 
     async def drive(self) -> None:
@@ -105,6 +111,11 @@ class Feature:
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability
+
+    def count_faults(self, *kinds: str) -> int:
+        """Of those kinds, or of any. A check that such a fault would upset compares two counts."""
+        faults = self.world.faults
+        return sum(faults[kind] for kind in kinds) if kinds else faults.total()
 
     async def idle(self, share: float) -> None:
         """Sleep, on average for that share of the time that clients are busy."""

@@ -1,14 +1,18 @@
 """The features of the built-in workload."""
 
 from .approvals import Approvals
+from .bursts import Bursts
 from .capacity import Capacity
 from .deletion import Deletion
 from .directory import Directory
+from .fairness import Fairness
 from .feature import Feature
 from .pauses import SinkPauses
+from .rates import Rates
 from .replays import Replays
 from .replies import Replies
 from .rivals import Rivals
+from .schedules import Schedules
 from .stores import BareStore
 from .subagents import Subagents
 from .turns import Turns
@@ -29,4 +33,8 @@ FEATURES: tuple[type[Feature], ...] = (
     Rivals,
     Replays,
     Approvals,
+    Schedules,
+    Bursts,
+    Fairness,
+    Rates,
 )

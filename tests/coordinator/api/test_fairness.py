@@ -103,21 +103,23 @@ async def test_a_subagent_and_a_delayed_message_keep_their_priority_through_a_re
     async def parent(turn):
         await turn.spawn("help", Subtask("a", "chat", "child")) if turn.message.kind == "user" else None
 
-    started = Started()
-    agents = parent, Agent("chat", started.chat, max_running=1)
+    async def chat(turn):
+        await gates.stop_at("all")
+        order.append(turn.message.body)
+
+    gates, order, agents = Gates(), [], (parent, Agent("chat", chat, max_running=1))
     async with restarting(*agents) as hub:
-        await send(hub, "hold", priority=100)
+        await send(hub, "first", priority=9)
         await send(hub, "plain")
         await send(hub, "delayed", delay=MOMENT, priority=2)
         await result_of(hub.session("parent", "alice"), priority=4)
         await until(lambda: hub.statistics().waiting_for_slot == 3)
     async with restarting(*agents) as hub:
         await until(lambda: hub.statistics().waiting_for_slot == 3)
-        started.open("hold")
+        gates.open("all")
         await hub.wait_idle()
-    # At an open, the free slot goes to whichever session has loaded first.
-    rest = [it for it in started.order[2:] if it != "hold"]
-    assert rest == sorted(rest, key=["child", "delayed", "plain"].index)
+    # At an open, a free slot goes to whichever session has loaded first.
+    assert order[1:] == [it for it in ("first", "child", "delayed", "plain") if it != order[0]]
 
 
 async def test_bad_options_are_refused(open_hub):

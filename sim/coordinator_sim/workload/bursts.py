@@ -1,0 +1,144 @@
+"""People who keep typing: one in fragments, one who interrupts, and one whose turn waits for more."""
+
+import random
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from coordinator import Agent, Closed, Outgoing, Receipt, Route, Session, Sink, Turn, Unavailable
+
+from ..clock import sleep
+from ..machine import is_alive
+from .feature import Feature, Settings
+
+_PATIENT, _ASKING, _LISTENING, _SINK = "debounced", "interrupted", "listening", "quotes"
+_QUIET_MS, _MOST_MS = 800, 2000
+
+
+class Bursts(Feature):
+    branches = ("fragments were gathered", "debounce reached its maximum", "interruption was redelivered")
+    ticks = 60
+
+    def __init__(self, settings: Settings, source: random.Random) -> None:
+        super().__init__(settings, source)
+        self._fragments: list[Receipt] = []
+        self._started_at: dict[int, int] = {}
+        """By its first fragment, when each turn began."""
+        self._taken: dict[int, list[int]] = {}
+        self._follow_ups = [str(number) for number in range(self.some(1, 3))]
+        self._heard: list[str] = []
+
+    def agents(self) -> Iterable[Agent]:
+        options: dict[str, Any] = {"max_attempts": 100, "timeout": 1e7}
+        return [
+            Agent(_PATIENT, self._gather, debounce=_QUIET_MS / 1000, max_debounce=_MOST_MS / 1000, **options),
+            Agent(_ASKING, self._ask, **options),
+            Agent(_LISTENING, self._listen, **options),
+        ]
+
+    def sinks(self) -> Iterable[Sink]:
+        return [Sink(_SINK, self._deliver)]
+
+    async def drive(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for client in self._type, self._interrupt, self._follow_up:
+                nursery.start_soon(client)
+
+    # Fragments
+
+    async def _gather(self, turn: Turn) -> list[int]:
+        numbers = [int(it.body) for it in (turn.message, *await turn.take())]
+        if is_alive():
+            self._taken[numbers[0]] = numbers
+        with suppress(Unavailable, Closed):
+            submission = await turn.hub.get(turn.submission_id)
+            if submission and submission.attempt_count == 1 and is_alive():
+                self._started_at[numbers[0]] = submission.started_at or 0
+        return numbers
+
+    async def _deliver(self, item: Outgoing) -> None:
+        last = item.data["result"][-1]
+        self.world.require(item.last_meta == last, "a reply quotes the last", f"{item} is not for {last}")
+
+    async def _type(self) -> None:
+        session = self.world.hub.session(_PATIENT, "alice")
+        await self.idle(0.3)
+        for number in range(self.some(2, 5)):
+            self._fragments.append(await session.send(str(number), reply_to=Route(_SINK, 1, meta=number)))
+            await sleep(self.random.choice((0.1, 0.7, 0.7, 0.7, 1.5)))
+            asked_at = self.world.now_ms()
+            await session.status()  # Whatever its timers have missed, it looks again after a command.
+            status = await session.status()
+            if "debounce" in (status.reason or "") and not self.count_faults("clock_back"):
+                waited = asked_at - (status.since or 0)
+                self.world.require(waited <= _MOST_MS, "max_debounce", f"it still waits after {waited} ms")
+
+    async def check(self) -> None:
+        require, times = self.world.require, [it.accepted_at for it in self._fragments]
+        require(self._heard == self._follow_ups, "a follow-up is heard", f"the turn got {self._heard}")
+        for first, started_at in self._started_at.items() if not self.count_faults("clock_back") else ():
+            waiting = [number for number, at in enumerate(times) if number >= first and at < started_at]
+            due = min(times[max(waiting, default=first)] + _QUIET_MS, times[first] + _MOST_MS)
+            require(started_at >= due - 1, "debounce", f"fragment {first} ran {due - started_at} ms early")
+            require(set(waiting) <= set(self._taken[first]), "take gets every fragment", f"of {waiting}")
+            if len(waiting) > 1:
+                self.world.reached("fragments were gathered")
+            if due == times[first] + _MOST_MS:
+                self.world.reached("debounce reached its maximum")
+
+    # An interruption
+
+    async def _ask(self, turn: Turn) -> Any:
+        return turn.message.body == "stop" or await turn.ask("go on", turn.message.body)
+
+    async def _until_asked(self, session: Session, body: str) -> None:
+        pause = 0.01
+        while [it.data for it in await self.world.hub.questions(session=session)] != [body]:
+            await sleep(pause := min(pause * 1.5, 5))
+
+    async def _interrupt(self) -> None:
+        hub, require = self.world.hub, self.world.require
+        session = hub.session(_ASKING, "bob")
+        await self.idle(0.3)
+        first, queued = await session.send_many(["first", "queued"])
+        await self._until_asked(session, "first")
+        for receipt, should_be_aborted in (first, True), (queued, False):
+            await session.send("stop", interrupt=True, key="stop")
+            if submission := await hub.get(receipt.submission_id):
+                is_aborted = submission.abort_requested_at is not None
+                require(is_aborted == should_be_aborted, "an interruption aborts one turn", f"{submission}")
+            if should_be_aborted:
+                submission = await hub.get(queued.submission_id)
+                is_spared = submission is not None and submission.abort_requested_at is None
+                require(is_spared, "an interruption aborts one turn", "it reached a queued message")
+                await self._until_asked(session, "queued")
+        self.world.reached("interruption was redelivered")
+        await session.answer(True)
+
+    # Waiting for a follow-up
+
+    async def _listen(self, turn: Turn) -> None:
+        heard: list[str] = []
+
+        async def think() -> None:
+            await turn.step("think", sleep, 0.2)
+            await trio.sleep_forever()
+
+        while len(heard) < len(self._follow_ups):
+            async with trio.open_nursery() as race:
+                if len(heard) % 2:
+                    race.start_soon(think)
+                heard += [it.body for it in await turn.take(wait=True)]
+                race.cancel_scope.cancel()
+        if is_alive():
+            self._heard = heard
+
+    async def _follow_up(self) -> None:
+        session = self.world.hub.session(_LISTENING, "carol")
+        receipt = await session.send("listen")
+        for body in self._follow_ups:
+            await self.idle(0.2)
+            await session.send(body)
+        await self.settlement(receipt.submission_id)
