@@ -245,3 +245,33 @@ async def test_a_backlog_of_short_messages_is_not_all_kept_in_memory(machine, au
         await hub.session("chat", "alice").send_many(["ok"] * 3000)
         await trio.sleep(1)
         assert sum(type(it) is SubmissionInput and it.message.body == "ok" for it in gc.get_objects()) < 1000
+
+
+async def test_schedules_cost_no_actor_until_they_are_due_and_then_few_at_once(machine, autojump_clock):
+    async def chat(turn):
+        pass
+
+    async with machine.open(chat) as hub:
+        await gather(*(partial(hub.session("chat", str(n)).schedule, "x", "go", every=100) for n in range(600)))
+    async with machine.open(chat, max_running=16) as hub:
+        await trio.sleep(50)
+        assert (hub.statistics().actors, hub.statistics().commits) == (0, 0)
+        trio.lowlevel.add_instrument(passes := BusiestPass())
+        await trio.sleep(60)
+        assert hub.statistics().completed == 600
+    assert passes.most < 300
+
+
+async def test_a_schedule_follows_a_suspend_and_repeats_nothing_when_the_clock_is_set_back(machine, autojump_clock):
+    runs = []
+
+    async def chat(turn):
+        runs.append(turn.schedule.due_at)
+
+    async with machine.open(chat) as hub:
+        first = (await hub.session("chat", "alice").schedule("x", "go", every=1000)).next_at
+        machine.wall_clock_offset_ms = 5_500_000
+        await trio.sleep(60)
+        machine.wall_clock_offset_ms = 4_000_000
+        await trio.sleep(2000)
+    assert runs == [first + 4_000_000, first + 5_000_000]

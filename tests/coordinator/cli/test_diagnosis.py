@@ -7,6 +7,7 @@ from coordinator import Agent, open_coordinator
 from coordinator_storage import Message, create_direct_agent_submission_input, open_store
 
 from .scene import AGENTS, Later, chat, codes, damage, key, open_scene, run, run_json, until
+from coordinator import Rate
 
 
 async def describe(database, id, *, later=0):
@@ -158,3 +159,32 @@ async def test_a_wait_under_the_handlers_own_timeout_is_a_wait(tmp_path):
         await until(is_waiting)
         session, _ = await describe(tmp_path / "bot.db", key("alice"))
     assert (session["state"], codes(session)) == ("waiting", ["question"])
+
+
+async def test_show_names_a_cap_a_debounce_a_rate_a_follow_up_and_a_schedule(tmp_path):
+    async def busy(turn):
+        if turn.message.body == "listen":
+            await turn.take(wait=True)
+        while turn.message.body == "rate":
+            await turn.step("call", trio.sleep, 0, rate="api")
+        await trio.sleep_forever()
+
+    agents = [Agent("chat", busy), Agent("patient", busy, debounce=3600)]
+    options = {"rates": [Rate("api", 1, per=3600)], "max_running_per_tenant": 1, "drain": 0}
+    async with open_coordinator(path := tmp_path / "bot.db", agents=agents, **options) as hub:
+        for agent, body, tenant, code in (
+            ("chat", "work", "acme", "running"),
+            ("chat", "more", "acme", "tenant_cap"),
+            ("chat", "rate", None, "rate"),
+            ("chat", "listen", None, "follow_up"),
+            ("patient", "type", None, "debounce"),
+        ):
+            await (session := hub.session(agent, body)).send(body, tenant=tenant)
+            with trio.fail_after(10):
+                while await session.status() and codes((await describe(path, session.key))[0])[:1] != [code]:
+                    await trio.sleep(0.01)
+        await session.schedule("digest", "go", cron="@daily")
+    assert "@daily UTC" in run("show", path, session.key).stdout
+    assert run_json("check", path)["ok"]
+    damage(path, "delete from scheduled_messages")
+    assert "its message is missing" in run("check", path).stdout
