@@ -252,7 +252,9 @@ async def test_schedules_cost_no_actor_until_they_are_due_and_then_few_at_once(m
         pass
 
     async with machine.open(chat) as hub:
-        await gather(*(partial(hub.session("chat", str(n)).schedule, "x", "go", every=100) for n in range(600)))
+        await gather(
+            *(partial(hub.session("chat", str(n)).schedule, "x", "go", every=100) for n in range(600))
+        )
     async with machine.open(chat, max_running=16) as hub:
         await trio.sleep(50)
         assert (hub.statistics().actors, hub.statistics().commits) == (0, 0)
@@ -262,7 +264,9 @@ async def test_schedules_cost_no_actor_until_they_are_due_and_then_few_at_once(m
     assert passes.most < 300
 
 
-async def test_a_schedule_follows_a_suspend_and_repeats_nothing_when_the_clock_is_set_back(machine, autojump_clock):
+async def test_a_schedule_follows_a_suspend_and_repeats_nothing_when_the_clock_is_set_back(
+    machine, autojump_clock
+):
     runs = []
 
     async def chat(turn):

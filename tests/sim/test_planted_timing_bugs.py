@@ -4,6 +4,7 @@ import attrs
 import pytest
 
 from coordinator.core import aborting, admission, lifecycle, scheduler
+from coordinator.core.attempt import Attempt
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.session import SessionState
 from coordinator.features import schedules
@@ -12,12 +13,11 @@ from coordinator.features.rates import Rates, Window
 from coordinator.features.subagents import dispatching
 from coordinator.handlers import joins
 from coordinator.handlers.steps import Step
+from coordinator_storage.loops import Future
 from coordinator_storage.rates import RATE_PAUSES, RATE_USES
 from coordinator_storage.schedules.timetable import Timetable
 
 from .planting import caught, never_store
-from coordinator.core.attempt import Attempt
-from coordinator_storage.loops import Future
 
 
 @pytest.fixture
@@ -55,7 +55,11 @@ def test_a_next_time_that_is_stored_after_the_run(plant):
 
 
 def test_a_single_time_that_is_dropped(plant):
-    plant(schedules, "_why_skipped", lambda real, session, row, late: "lost" if row.at else real(session, row, late))
+    plant(
+        schedules,
+        "_why_skipped",
+        lambda real, session, row, late: "lost" if row.at else real(session, row, late),
+    )
     caught(features=["Schedules"], within=5, checks={"no run is lost"})
 
 
@@ -77,7 +81,9 @@ def test_missed_times_that_each_get_a_run(plant):
 
 @pytest.mark.parametrize(("check", "word"), [("catch_up", "catch_up"), ("runs do not overlap", "unsettled")])
 def test_a_run_that_is_not_skipped(plant, check, word):
-    plant(schedules, "_why_skipped", lambda real, *args: None if word in (real(*args) or word) else real(*args))
+    plant(
+        schedules, "_why_skipped", lambda real, *args: None if word in (real(*args) or word) else real(*args)
+    )
     caught(features=["Schedules"], within=200, checks={check})
 
 
@@ -94,7 +100,9 @@ def test_a_deletion_that_leaves_the_schedule(monkeypatch):
 # Bursts
 
 
-@pytest.mark.parametrize(("changes", "check"), [({"debounce": 0.4}, "debounce"), ({"max_debounce": 60}, "max_debounce")])
+@pytest.mark.parametrize(
+    ("changes", "check"), [({"debounce": 0.4}, "debounce"), ({"max_debounce": 60}, "max_debounce")]
+)
 def test_a_debounce_that_is_too_short_or_too_long(plant, changes, check):
     plant(lifecycle, "_waits_for_quiet", having(**changes))
     caught(features=["Bursts"], within=100, checks={check})
@@ -106,7 +114,11 @@ def test_a_take_that_leaves_fragments(monkeypatch):
 
 
 def test_a_reply_that_quotes_the_first_fragment(plant):
-    plant(relay, "outgoing_fields", lambda real, item, body: real(item, {**body, "last_meta": body["route"]["meta"]}))
+    plant(
+        relay,
+        "outgoing_fields",
+        lambda real, item, body: real(item, {**body, "last_meta": body["route"]["meta"]}),
+    )
     caught(features=["Bursts"], within=10, checks={"a reply quotes the last"})
 
 
@@ -123,7 +135,9 @@ def test_a_redelivered_interruption_that_aborts_again(plant):
 
 
 def test_an_interruption_that_aborts_the_queue(plant):
-    plant(aborting, "stamp", lambda real, session, tx, rows: real(session, tx, list(session.submissions.rows())))
+    plant(
+        aborting, "stamp", lambda real, session, tx, rows: real(session, tx, list(session.submissions.rows()))
+    )
     caught(features=["Bursts"], within=5, checks={"an interruption aborts one turn"})
 
 
@@ -138,9 +152,15 @@ def test_a_follow_up_that_ends_no_wait(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "check"),
     [
-        (lambda tenant, priority: (tenant if "capped" in (tenant or "") else None, priority), "tenants take turns"),
+        (
+            lambda tenant, priority: (tenant if "capped" in (tenant or "") else None, priority),
+            "tenants take turns",
+        ),
         (lambda tenant, priority: (tenant, 0), "priority"),
-        (lambda tenant, priority: (None if "capped" in (tenant or "") else tenant, priority), "max_running_per_tenant"),
+        (
+            lambda tenant, priority: (None if "capped" in (tenant or "") else tenant, priority),
+            "max_running_per_tenant",
+        ),
     ],
     ids=["tenants", "priority", "cap"],
 )
@@ -162,7 +182,9 @@ def test_a_subagent_that_inherits_no_priority(plant):
 # Rates
 
 
-@pytest.mark.parametrize(("table", "check"), [(RATE_USES, "rate"), (RATE_PAUSES, "a pause holds")], ids=["use", "pause"])
+@pytest.mark.parametrize(
+    ("table", "check"), [(RATE_USES, "rate"), (RATE_PAUSES, "a pause holds")], ids=["use", "pause"]
+)
 def test_a_rate_that_a_restart_forgets(monkeypatch, table, check):
     never_store(monkeypatch, table)
     caught(features=["Rates"], within=100, checks={check})

@@ -5,6 +5,7 @@ A line is kept in memory, and forms afresh after a fault. So its order is judged
 
 import random
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import trio
@@ -14,7 +15,6 @@ from coordinator import Agent, Subtask, Turn
 from ..clock import sleep
 from ..machine import Boot, current_boot, is_alive
 from .feature import Feature, Settings
-from functools import partial
 
 _ONE, _ANY, _PARENT = "one at a time", "any number", "urgent parent"
 _LARGE, _SMALL, _CAPPED = "large tenant", "small tenant", "capped tenant"

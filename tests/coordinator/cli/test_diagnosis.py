@@ -3,11 +3,10 @@
 import pytest
 import trio
 
-from coordinator import Agent, open_coordinator
+from coordinator import Agent, Rate, open_coordinator
 from coordinator_storage import Message, create_direct_agent_submission_input, open_store
 
 from .scene import AGENTS, Later, chat, codes, damage, key, open_scene, run, run_json, until
-from coordinator import Rate
 
 
 async def describe(database, id, *, later=0):
@@ -184,7 +183,7 @@ async def test_show_names_a_cap_a_debounce_a_rate_a_follow_up_and_a_schedule(tmp
                 while await session.status() and codes((await describe(path, session.key))[0])[:1] != [code]:
                     await trio.sleep(0.01)
         await session.schedule("digest", "go", cron="@daily")
-    assert "@daily UTC" in run("show", path, session.key).stdout
-    assert run_json("check", path)["ok"]
+    assert "@daily UTC" in (await trio.to_thread.run_sync(run, "show", path, session.key)).stdout
+    assert (await trio.to_thread.run_sync(run_json, "check", path))["ok"]
     damage(path, "delete from scheduled_messages")
-    assert "its message is missing" in run("check", path).stdout
+    assert "its message is missing" in (await trio.to_thread.run_sync(run, "check", path)).stdout

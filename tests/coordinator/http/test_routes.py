@@ -350,7 +350,10 @@ def test_every_route_but_health_needs_the_token(client, header):
 
 
 def test_a_schedule_is_set_listed_and_removed(client):
-    path, fields = "/sessions/chat/scheduled/schedules", {"message": "go", "cron": "0 8 1 1 *", "tz": "Europe/Berlin"}
+    path, fields = (
+        "/sessions/echo/scheduled/schedules",
+        {"message": "go", "cron": "0 8 1 1 *", "tz": "Europe/Berlin"},
+    )
     made = client.put(f"{path}/a%2Fb", json=fields).json()
     assert (made["name"], made["tz"], made["skipped"]) == ("a/b", "Europe/Berlin", 0)
     once = client.put(f"{path}/once", json={"message": {"body": "go"}, "at": "2999-01-01T00:00:00Z"}).json()
@@ -363,6 +366,11 @@ def test_a_schedule_is_set_listed_and_removed(client):
 
 def test_a_message_may_say_when_it_is_for(client):
     for fields in {"at": "2001-01-01T00:00:00+02:00"}, {"interrupt": True, "priority": 3}:
-        assert client.post("/sessions/chat/timely/prompt", json={"message": "hi", **fields}).json()["outcome"] == "completed"
+        assert (
+            client.post("/sessions/echo/timely/prompt", json={"message": "hi", **fields}).json()["outcome"]
+            == "completed"
+        )
     for fields in {"at": "2001-01-01T00:00:00"}, {"at": 5}, {"interrupt": "no"}, {"priority": 101}:
-        assert client.post("/sessions/chat/timely/messages", json={"message": "hi", **fields}).status_code == 400
+        assert (
+            client.post("/sessions/echo/timely/messages", json={"message": "hi", **fields}).status_code == 400
+        )
