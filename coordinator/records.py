@@ -59,7 +59,7 @@ class DeadItem(Outgoing):
 
 
 class RetryAfter(Exception):
-    """Raised by a sink: this item was not delivered, so try it again after `seconds`."""
+    """Raised by a sink, to have its item tried again after `seconds`, or by a step, to pause its rate."""
 
     def __init__(self, seconds: float, *, whole_sink: bool = False) -> None:
         super().__init__(seconds)

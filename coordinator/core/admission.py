@@ -258,7 +258,7 @@ def admit(session: SessionState, tx: Transaction, request: Request) -> Reading[l
         request.delay_ms = max(0, request.due_at - tx.now)
     admission.check()
     running = session.submissions.running
-    if request.interrupts and running and session.ledger.exists and not admission.keys:
+    if request.interrupts and request.items and running and session.ledger.exists and not admission.keys:
         yield from abort_row(session, tx, running)  # Nobody else can change what the admission has read.
     return admission.apply(tx)
 

@@ -97,7 +97,8 @@ def _waits_for_quiet(session: SessionState, head: SubmissionRow, agent: AgentOpt
     quiet_ms = to_ms(agent.debounce)
     most_ms = 10 * quiet_ms if agent.max_debounce is None else to_ms(agent.max_debounce)
     return (
-        input is not None
+        session.shared.scheduler.slot_of(session.key) == "none"  # Once in line, it keeps its place.
+        and input is not None
         and input.join_while_busy
         and session.may_gather(head)
         and _is_early(session, f"oldest {head.sequence}", (head.canonical_ready_at or 0) + most_ms, most_ms)

@@ -15,6 +15,7 @@ from .session import SessionState
 
 # When one branch of a handler ends a call while another waits, the first may be about to make its
 # next call. Were the turn parked in that gap and the process killed, nothing would resume it.
+# One that waits for a rate is resumed at open in any case, and so need not be quiet first.
 _QUIET_SECONDS = 0.25
 
 _CLOCK_DRIFT_MS = 1000
@@ -57,7 +58,7 @@ def _pause(session: SessionState, tx: Transaction, attempt: Attempt) -> None:
         if session.phase == "parked":
             _restart_clock(session, tx, attempt)
             session.move("unpark")
-    elif not (attempt.replay.has_overlapped or attempt.replay.root.is_concurrent):
+    elif attempt.waits_for or not (attempt.replay.has_overlapped or attempt.replay.root.is_concurrent):
         _park(session, tx, attempt.id)
     elif attempt.row.pause_reason != attempt.pause_reason and shared.timers.callback_of(timer) is None:
         shared.effects.remind(timer, _QUIET_SECONDS, session.key, _park, attempt.id)

@@ -138,7 +138,7 @@ class SessionState:
         self._waited_out: tuple[str, ...] = ()
         self._lost_attempt_id: str | None = None
         self._published_offset = ledger.last_offset
-        self._priorities: dict[int, int] | None = None
+        self._priorities: dict[int | None, int] | None = None
         """Each priority that a message was given, with the sequence of the last that has it."""
         self._last_alone = 0
         """The sequence of the last message that joins no turn."""
@@ -181,7 +181,7 @@ class SessionState:
     def _note_queued(self, row: SubmissionRow, *, joins: bool) -> None:
         if not joins:
             self._last_alone = row.sequence
-        if row.priority is not None:
+        if row.priority is not None or self._priorities:
             self._priorities = (self._priorities or {}) | {row.priority: row.sequence}
 
     def may_gather(self, head: SubmissionRow) -> bool:
@@ -191,9 +191,11 @@ class SessionState:
     def request_slot(self, tx: Transaction, head: SubmissionRow) -> bool:
         """Say whether it has one. An urgent message cannot overtake the head, so it lends it its priority."""
         scheduler, row = self.shared.scheduler, self.ledger.row
-        priority = self.shared.settings.agents[row.agent].priority if head.priority is None else head.priority
-        if self._priorities:
-            priority = max([priority, *(it for it, last in self._priorities.items() if last > head.sequence)])
+        usual = self.shared.settings.agents[row.agent].priority
+        priority = usual if head.priority is None else head.priority
+        for behind, last in self._priorities.items() if self._priorities else ():
+            if last > head.sequence:
+                priority = max(priority, usual if behind is None else behind)
         if not (has_slot := scheduler.request(self.key, row.agent, row.tenant, priority)):
             self.submissions.note_wait(tx, head, scheduler.why_waiting(self.key))
         return has_slot
@@ -346,5 +348,11 @@ class SessionState:
                 return explain(self.attempt.waits_for)
             case "blocked" | "parked" | "asleep":
                 names = [f"{_WAITS.get(wait.kind, wait.kind)} {wait.name!r}" for wait in self._waits.values()]
-                return f"it waits for {', '.join(names) or 'a timeout of its own'}"
+                return f"it waits for {', '.join(names) or 'a timeout of its own'}{self._what_cannot_join()}"
         return None
+
+    def _what_cannot_join(self) -> str:
+        first = next(iter(self.submissions.queue), None)
+        if first and any(it.kind == "follow_up" and it.data == dumps(first) for it in self._waits.values()):
+            return f", but the next message, {first!r}, cannot join it"
+        return ""

@@ -2,7 +2,11 @@
 
 What must fit the window is the moment at which a call really starts, and that comes some time after its
 permit is granted: a commit lies between, and perhaps a wait for a run slot. So a permit counts from its
-grant, with no end, and its `per` seconds begin only when it is used.
+grant, and its `per` seconds begin only when it is used.
+
+Whoever holds the slot may be waiting for that very permit, and other tenants must not wait on one tenant's
+cap. So a permit that is not claimed within `per` seconds lapses, having cost the others what a call would.
+Its holder asks again, and gets twice as long each time, so that no wait for a slot is too long for ever.
 
 A permit is durable before its call starts, and its start is stored afterwards. If a crash comes between,
 the call began at some time before the next open, so it counts as having begun at that open.
@@ -11,6 +15,7 @@ Those who wait are served in order, with tenants taking turns. Nobody overtakes 
 fit yet, or a large cost could wait for ever.
 """
 
+import logging
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,15 +29,20 @@ from coordinator_storage.values import to_ms
 from ..actors.engine import Engine, Feature
 from ..settings import Rate
 
+logger = logging.getLogger("coordinator")
+
+_LONGEST_PAUSE_SECONDS = 3600
+
 
 class Permit:
-    """A place in line, then a share of the limit. Flush the journal before `use`, and always `close` it."""
+    """A place in line, then a share of the limit. Flush the journal, `claim`, `use`, and always `close`."""
 
     def __init__(
         self, window: "Window", tenant: str | None, cost: int, on_grant: Callable[[], object]
     ) -> None:
         self.tenant = tenant
         self.cost = cost
+        self.lapses = 0
         self._window = window
         self._on_grant = on_grant
         self._row: RateUseRow | None = None
@@ -41,6 +51,21 @@ class Permit:
     def grant(self, row: RateUseRow) -> None:
         self._row, self._state = row, "granted"
         self._on_grant()
+
+    def lapse(self) -> None:
+        self.close()
+        self.lapses += 1
+
+    def claim(self) -> bool:
+        """Say whether it is held. If so, it no longer lapses."""
+        self._window.keep(self)
+        return self._state == "granted"
+
+    def renew(self) -> None:
+        """Give it back, and wait for it again."""
+        self.close()
+        self._row, self._state = None, "waiting"
+        self._window.join_line(self)
 
     def use(self) -> None:
         """Call this just before the call starts, with no await in between."""
@@ -99,19 +124,28 @@ class Window:
 
     def request(self, tenant: str | None, cost: int, on_grant: Callable[[], object]) -> Permit:
         """`on_grant` may be called before this returns."""
-        permit = Permit(self, tenant, cost, on_grant)
-        self._lines.setdefault(tenant, OrderedDict())[permit] = None
-        self._serve()
+        self.join_line(permit := Permit(self, tenant, cost, on_grant))
         return permit
 
     def pause(self, seconds: float) -> None:
-        """The longest of the pauses that were asked for stands."""
+        """The longest pause stands. Nothing can lift one, so a time mistaken for seconds is cut short."""
+        seconds = min(seconds, max(self._rate.per, _LONGEST_PAUSE_SECONDS))
         if (until := self._timers.now() + seconds) > self._paused_until:
+            logger.info("rate %r is paused for %g s", self._rate.name, seconds)
             self._paused_until = until
             with self._change() as tx:
                 tx.put(RATE_PAUSES, RatePauseRow(self._rate.name, tx.now, tx.now + to_ms(seconds) + 1))
 
     # For the permits
+
+    def join_line(self, permit: Permit) -> None:
+        line = self._lines.setdefault(permit.tenant, OrderedDict())
+        line[permit] = None
+        line.move_to_end(permit, last=not permit.lapses)
+        self._serve()
+
+    def keep(self, permit: Permit) -> None:
+        self._timers.cancel(permit)
 
     def note_start(self, row: RateUseRow) -> None:
         self._started.append((self._timers.now() + self._rate.per, row))
@@ -125,6 +159,7 @@ class Window:
         if row is None:
             self._leave_line(permit)
         else:
+            self.keep(permit)
             self._spent -= row.cost
             with self._change() as tx:
                 tx.delete(RATE_USES, row.sequence)
@@ -162,6 +197,7 @@ class Window:
         elif self._lines and self._started:  # Otherwise a permit that is out will be used or given back.
             self._serve_after(self._started[0][0] - now + 0.001)
         for permit, row in granted:
+            self._timers.set(permit, self._rate.per * 2**permit.lapses, permit.lapse)
             permit.grant(row)
 
 

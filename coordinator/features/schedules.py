@@ -56,6 +56,7 @@ from ..settings import Settings
 logger = logging.getLogger("coordinator")
 
 _UNREADABLE_AGAIN_MS = 3_600_000
+_BACKLOG_AGAIN_MS = 10_000
 
 
 def check_schedule(
@@ -114,10 +115,13 @@ class Schedules(Feature):
                 old.last_due_at,
             )
             row.last_outcome, row.last_failure = old.last_outcome, old.last_failure
+            if row.at is not None and row.at == old.last_due_at:
+                row.next_at = None
         create(tx)
         tx.put(SCHEDULES, row)
         tx.put(SCHEDULED_MESSAGES, content)
-        tx.after(partial(self._note_due_time, row.next_at))
+        if row.next_at is not None:
+            tx.after(partial(self._note_due_time, row.next_at))
         return row.record()
 
     def remove(self, session: SessionState, tx: Transaction, name: str) -> Reading[bool]:
@@ -133,10 +137,13 @@ class Schedules(Feature):
             return
         tx.put(SCHEDULES, row)
         try:
-            due_at = row.timetable.latest(row.next_at, tx.now)
+            message = message_from_json(loads(contents[0].message))
+            route = contents[0].reply_to and route_from_json(loads(contents[0].reply_to))
+            due_at = row.timetable.latest(row.next_at, tx.now) if row.at is None else row.at
             row.next_at = row.timetable.after(due_at)
-        except InvalidInput as error:  # The database may have come from a machine that knows more zones.
-            logger.warning("schedule %r of session %r is put off for an hour: %s", name, session.key, error)
+        except (InvalidInput, LookupError, TypeError, ValueError) as error:
+            # Its rows are damaged, or came from a machine that knows more zones. The others must go on.
+            logger.warning("schedule %r of session %r is put off for an hour: %r", name, session.key, error)
             row.next_at, row.skipped = tx.now + _UNREADABLE_AGAIN_MS, row.skipped + 1
             return
         if why := _why_skipped(session, row, tx.now - due_at):
@@ -144,10 +151,13 @@ class Schedules(Feature):
             session.shared.environment.reached("schedule.skipped")
             row.skipped += 1
             return
+        if _is_full(session):  # A single time has no next one to stand in for it.
+            row.next_at = tx.now + _BACKLOG_AGAIN_MS
+            return
         request = Request(
-            items=[Incoming(message_from_json(loads(contents[0].message)))],
+            items=[Incoming(message)],
             join=False,
-            reply_to=contents[0].reply_to and route_from_json(loads(contents[0].reply_to)),
+            reply_to=route or None,
             tenant=session.ledger.row.tenant,
             origin={"schedule": [name, due_at]},
         )
@@ -210,8 +220,12 @@ class Schedules(Feature):
 def _why_skipped(session: SessionState, row: ScheduleRow, late_ms: int) -> str | None:
     if row.catch_up_ms is not None and late_ms > row.catch_up_ms:
         return "it is later than catch_up allows"
+    if row.at is not None:
+        return None
     if row.overlap == "skip" and session.submissions.find(row.last_submission_id or ""):
         return "its last run is unsettled"
-    if len(session.submissions.queue) >= session.shared.settings.limits.backlog:
-        return "the backlog is full"
-    return None
+    return "the backlog is full" if _is_full(session) else None
+
+
+def _is_full(session: SessionState) -> bool:
+    return len(session.submissions.queue) >= session.shared.settings.limits.backlog

@@ -162,6 +162,7 @@ def _join(
     )
     session.payloads.trim()
     if rows:
+        session.offer_follow_up(tx)  # What it took may have been in another branch's way.
         return None
     tx.defer()  # The next commit comes before anything that depends on an empty batch.
     return AtOnce(None)

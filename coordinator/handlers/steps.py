@@ -248,18 +248,16 @@ class Step:
         attempt.check()
 
     async def _wait_for_rate(self, call: Call, rate: str) -> None:
-        """Return with a durable permit and a slot. The rate may be paused while it waits for those."""
-        recorder, attempt, window = (
-            self.recorder,
-            self.recorder.attempt,
-            self.recorder.engine.feature(Rates)[rate],
-        )
+        """Return with a durable permit and a slot. Meanwhile the one may lapse, or the rate be paused."""
+        recorder, attempt = self.recorder, self.recorder.attempt
+        window = recorder.engine.feature(Rates)[rate]
+        attempt.check()
+        if self._permit is not None:
+            self._permit.close()
+        granted: loops.Future[None] = loops.Future()
+        permit = window.request(attempt.session.row.tenant, int(self.cost), lambda: granted.set())
+        self._permit = permit
         while True:
-            attempt.check()
-            if self._permit is not None:
-                self._permit.close()
-            granted: loops.Future[None] = loops.Future()
-            self._permit = window.request(attempt.session.row.tenant, int(self.cost), granted.set)
             if not granted.done:
                 recorder.engine.environment.reached("rate.waited")
                 with attempt.waiting_for_rate(call.row.call_id, rate, granted):
@@ -269,8 +267,11 @@ class Step:
             await recorder.flush()
             if self.threads is not None:
                 await self.threads.wait_for_room(_thread_key(call))
-            if not window.is_paused:
+            if permit.claim() and not window.is_paused:
                 return
+            attempt.check()
+            granted = loops.Future()
+            permit.renew()
 
     async def _prepare(self, call: Call) -> None:
         recorder, row = self.recorder, call.row

@@ -124,6 +124,8 @@ class RelayRun:
                 if rate and name not in self._permits:
                     on_grant = partial(self._note_permit, lane[0])
                     self._permits[name] = self._rates[rate].request(lane[0].tenant, 1, on_grant)
+                elif rate and not self._permits[name].claim():
+                    self._permits[name].renew()
                 else:
                     self._running[sink] += 1
                     nursery.start_soon(self._serve, lane)

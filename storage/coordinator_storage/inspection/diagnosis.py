@@ -112,7 +112,9 @@ def explain_head(
             reasons.append(reason("suspect", text))
     if head.waits_for is not None and state in ("queued", "waiting"):
         reasons.append(reason(head.waits_for.partition(" ")[0], explain(head.waits_for)))
-    if (state not in ("running", "waiting") or not reasons) and not (head.waits_for and owner.running_agents):
+        if state == "queued" and not owner.running_agents:
+            reasons.append(reason("no_owner", "if that does not change, no owner is running"))
+    elif state not in ("running", "waiting") or not reasons:
         reasons.append(_explain_neglect(head, owner))
     if head.abort_requested_at is not None:
         reasons.append(

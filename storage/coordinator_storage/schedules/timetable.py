@@ -56,7 +56,7 @@ class Timetable:
     def after(self, due: int) -> int | None:
         """A period counts from the last due time, and not from when that was served, so it never drifts."""
         if self.cron is not None:
-            return _next_match(self.cron, self.tz or "UTC", due)
+            return _next_match(self.cron, "UTC" if self.tz is None else self.tz, due)
         return self.every_ms and due + self.every_ms
 
     def latest(self, due: int, now: int) -> int:

@@ -217,3 +217,32 @@ async def test_a_unit_test_neither_waits_nor_hangs():
     assert (await run_turn(Agent("chat", rated, debounce=HOUR), "a")).outcome == "completed"
     with pytest.raises(InvalidInput, match="follow-up"):
         await run_turn(listening, "a")
+
+
+@pytest.mark.virtual_time
+async def test_a_wait_names_what_is_in_its_way_and_ends_once_another_branch_takes_that(open_hub):
+    async def chat(turn):
+        async def take_later():
+            await turn.sleep("later", 60)
+            await turn.take(lambda it: it.body == "more", name="more")
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(take_later)
+            return [it.body for it in await turn.take(lambda it: it.body == "stop", wait=True)]
+
+    async with open_hub(chat) as hub:
+        session = hub.session("chat", "alice")
+        first, more, _ = [await session.send(body) for body in ("go", "more", "stop")]
+        await anyio.sleep(1)
+        assert f"{more.submission_id!r}, cannot join" in (await session.status()).reason
+        assert (await hub.wait(first.submission_id)).result == ["stop"]
+
+
+async def test_an_interruption_with_no_message_aborts_nothing(open_hub):
+    gates = Gates()
+    async with open_hub(gates.chat) as hub:
+        receipt = await (session := hub.session("chat", "alice")).send("hold")
+        await gates.reached("hold")
+        await session.send_many([], interrupt=True)
+        gates.open("hold")
+        assert (await hub.wait(receipt.submission_id)).outcome == "completed"

@@ -132,3 +132,29 @@ async def test_bad_options_are_refused(open_hub):
     async with open_hub(echo) as hub:
         with pytest.raises(InvalidInput, match="priority"):
             await hub.session("echo", "alice").send("hi", priority="high")
+
+
+async def test_a_plain_message_lends_its_agents_priority(open_hub):
+    started = Started()
+    async with open_hub(started.chat, max_running=1) as hub:
+        await send(hub, "hold")
+        await send(hub, "low", priority=-100)
+        await send(hub, "later")
+        await hub.session("chat", "low").send("plain")
+        await hub.session("chat", "low").status()
+        started.open("hold")
+        await hub.wait_idle()
+    assert started.order[:3] == ["hold", "low", "later"]
+
+
+@pytest.mark.virtual_time
+async def test_typing_on_does_not_cost_a_debounced_session_its_place(open_hub):
+    started = Started()
+    async with open_hub(Agent("chat", started.chat, debounce=1), max_running=1) as hub:
+        for body in "hold", "first", "later":
+            await send(hub, body)
+            await anyio.sleep(2)
+        await hub.session("chat", "first").send("hello?")
+        started.open("hold")
+        await hub.wait_idle()
+    assert started.order[:3] == ["hold", "first", "later"]

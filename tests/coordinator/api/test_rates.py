@@ -187,3 +187,61 @@ async def test_what_could_never_be_afforded_is_refused(open_hub):
             pass
     with pytest.raises(InvalidInput, match="per"):
         Rate("api", 1, per=0)
+
+
+@pytest.mark.virtual_time
+async def test_a_tenant_with_no_slot_does_not_keep_the_rate_from_others(open_hub):
+    calls, gates = Calls(), Gates()
+    agents = calls.chat, Agent("busy", gates.chat)
+    async with open_hub(*agents, rates=[Rate("api", 1, per=60)], max_running_per_tenant=1) as hub:
+        receipts = await send_each(hub, "a", "b", tenant="capped")
+        await hub.session("busy", "x").send("hold", tenant="capped")
+        await anyio.sleep(70)
+        await settled(hub, await send_each(hub, "c", tenant="other"))
+        await anyio.sleep(10)
+        gates.open("hold")
+        await settled(hub, receipts)
+    assert calls == [(0, "a"), (120, "c"), (180, "b")]
+
+
+@pytest.mark.virtual_time
+async def test_a_busy_sink_does_not_keep_the_rate_from_others(open_hub):
+    calls = Calls()
+
+    async def deliver(item):
+        await calls.call("delivery")
+        await anyio.sleep(1000)
+
+    sink = Sink("slow", deliver, rate="api", max_running=1)
+    async with open_hub(calls.chat, echo, sinks=[sink], rates=[Rate("api", 1, per=60)], drain=0) as hub:
+        await send_each(hub, "a")
+        for name in "xy":
+            await hub.session("echo", name).send("go", reply_to=Route("slow", name))
+        await anyio.sleep(130)
+        await settled(hub, await send_each(hub, "b"))
+        await anyio.sleep(1000)
+    assert calls == [(0, "a"), (60, "delivery"), (180, "b"), (1060, "delivery")]
+
+
+@pytest.mark.virtual_time
+async def test_the_deadline_stands_still_for_branches_that_wait_for_a_brisk_rate(open_hub):
+    async def chat(turn):
+        async with anyio.create_task_group() as group:
+            for number in range(20):
+                group.start_soon(lambda name: turn.step(name, anyio.sleep, 0, rate="api"), str(number))
+
+    async with open_hub(Agent("chat", chat, timeout=1.5), rates=[Rate("api", 1, per=0.2)]) as hub:
+        assert (await hub.session("chat", "alice").prompt("go")).outcome == "completed"
+
+
+@pytest.mark.virtual_time
+async def test_a_time_that_is_mistaken_for_seconds_pauses_a_rate_for_an_hour(open_hub):
+    class Refused(Calls):
+        async def call(self, body):
+            await super().call(body)
+            raise RetryAfter(1.7e9)
+
+    calls = Refused()
+    async with open_hub(calls.chat, rates=TWO_A_MINUTE) as hub:
+        await settled(hub, await send_each(hub, "a", "b"))
+    assert calls == [(0, "a"), (HOUR, "b")]

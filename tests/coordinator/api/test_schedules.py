@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from coordinator import Agent, InvalidInput, Limits, Message, NotFound, Route, Subtask
+from coordinator_storage.schedules.tables import SCHEDULED_MESSAGES
 
 from .rigs import CHAT, DAY, HOUR, MOMENT, Gates, Outside, echo, inputs_of, result_of, until, until_state
 
@@ -228,3 +229,44 @@ async def test_a_time_that_is_past_is_now_and_one_that_is_unclear_is_refused(ope
                 await session.send("go", **options)
         await anyio.sleep(MOMENT)
         assert await inputs_of(session) == ["go"]
+
+
+@pytest.mark.virtual_time
+async def test_a_single_time_waits_behind_its_last_run_and_for_room_and_fires_once(open_hub):
+    runs, gates = Runs(), Gates()
+
+    async def chat(turn):
+        await runs.chat(turn)
+        await gates.chat(turn)
+
+    async with open_hub(chat, limits=Limits(backlog=1)) as hub:
+        session = hub.session("chat", "alice")
+        for ms in 1, 2, 3:
+            await session.schedule("snooze", "hold", at=moment(ms))
+            await anyio.sleep(1)
+        gates.open("hold")
+        await anyio.sleep(60)
+        assert (await session.schedule("snooze", "reworded", at=moment(3))).next_at is None
+        await anyio.sleep(60)
+        assert (await session.schedules())[0].skipped == 0
+    assert runs == [1, 2, 3]
+
+
+@pytest.mark.virtual_time
+async def test_a_schedule_that_has_lost_its_message_holds_up_no_other(open_hub):
+    runs = Runs()
+    async with open_hub(runs.chat) as hub:
+        for name in "damaged", "sound":
+            await (session := hub.session("chat", name)).schedule("tick", "go", every=1)
+        journal = hub._root.engine.journal
+        (tx := journal.begin()).delete(SCHEDULED_MESSAGES, hub.session("chat", "damaged").key, "tick")
+        journal.submit(tx)
+        await anyio.sleep(20.5)
+        await session.unschedule("tick")
+    assert len(runs) == 20
+
+
+async def test_an_empty_zone_is_not_utc(open_hub):
+    async with open_hub(echo) as hub:
+        with pytest.raises(InvalidInput, match="not a known zone"):
+            await hub.session("echo", "alice").schedule("digest", "go", cron="@daily", tz="")

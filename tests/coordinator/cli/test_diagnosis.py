@@ -183,7 +183,9 @@ async def test_show_names_a_cap_a_debounce_a_rate_a_follow_up_and_a_schedule(tmp
                 while await session.status() and codes((await describe(path, session.key))[0])[:1] != [code]:
                     await trio.sleep(0.01)
         await session.schedule("digest", "go", cron="@daily")
-    assert "@daily UTC" in (await trio.to_thread.run_sync(run, "show", path, session.key)).stdout
+    shown = (await trio.to_thread.run_sync(run, "show", path, session.key)).stdout
+    assert "@daily UTC" in shown
+    assert "has no agent" not in shown
     assert (await trio.to_thread.run_sync(run_json, "check", path))["ok"]
     damage(path, "delete from scheduled_messages")
     assert "its message is missing" in (await trio.to_thread.run_sync(run, "check", path)).stdout
