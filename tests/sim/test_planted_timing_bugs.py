@@ -3,8 +3,10 @@
 import attrs
 import pytest
 
+from coordinator import Turn
 from coordinator.core import aborting, admission, lifecycle, scheduler
 from coordinator.core.attempt import Attempt
+from coordinator.core.commands import get
 from coordinator.core.scheduler import Scheduler
 from coordinator.core.session import SessionState
 from coordinator.features import schedules
@@ -15,6 +17,7 @@ from coordinator.handlers import joins
 from coordinator.handlers.steps import Step
 from coordinator_storage.loops import Future
 from coordinator_storage.rates import RATE_PAUSES, RATE_USES
+from coordinator_storage.schedules import timetable
 from coordinator_storage.schedules.timetable import Timetable
 
 from .planting import caught, never_store
@@ -97,7 +100,63 @@ def test_a_deletion_that_leaves_the_schedule(monkeypatch):
     caught(features=["Schedules"], within=100, checks={"a schedule goes"})
 
 
+def test_a_replacement_that_keeps_the_old_message(plant):
+    def put(real, feature, session, tx, row, content, tenant):
+        old = yield from get(schedules.SCHEDULED_MESSAGES, session.key, row.name)
+        return (yield from real(feature, session, tx, row, old or content, tenant))
+
+    plant(schedules.Schedules, "put", put)
+    caught(features=["Schedules"], within=5, checks={"a schedule is replaced whole"})
+
+
+def test_a_skip_that_is_not_counted(plant):
+    def skip(real, session, row, late):
+        row.skipped -= bool(why := real(session, row, late))
+        return why
+
+    plant(schedules, "_why_skipped", skip)
+    caught(features=["Schedules"], within=200, checks={"each time is run or counted"})
+
+
+def test_a_cron_time_that_keeps_the_seconds_of_now(plant):
+    plant(timetable, "_next_match", lambda real, cron, tz, after: after + 59_000)
+    caught(features=["Schedules"], within=20, checks={"no drift"})
+
+
+def test_a_message_that_is_sent_before_its_time(plant):
+    def prepare(real, session, request, *also):
+        request.due_at = None
+        return real(session, request, *also)
+
+    plant(admission, "prepare_admission", prepare)
+    caught(features=["Schedules"], within=10, checks={"no run is early"})
+
+
+def test_a_sleep_that_ends_before_its_time(plant):
+    plant(Turn, "sleep", lambda real, turn, name, until: real(turn, name, 0.1))
+    caught(features=["Schedules"], within=10, checks={"no run is early"})
+
+
 # Bursts
+
+
+def test_a_prompt_that_waits_for_quiet(plant):
+    def wait(real, session, head, agent):
+        if agent.debounce > 1:
+            return lifecycle._must_wait(session, "debounce", "", head.accepted_at + 10**10, 10**10)
+        return (yield from real(session, head, agent))
+
+    plant(lifecycle, "_waits_for_quiet", wait)
+    caught(features=["Bursts"], within=5, checks={"liveness"})
+
+
+def test_an_interruption_that_aborts_in_a_later_commit(plant):
+    def abort_later(real, session, tx, row):
+        session.shared.effects.remind("abort", 0.5, session.key, real, row)
+        yield from ()
+
+    plant(admission, "abort_row", abort_later)
+    caught(features=["Bursts"], within=5, checks={"an interruption aborts one turn"})
 
 
 @pytest.mark.parametrize(

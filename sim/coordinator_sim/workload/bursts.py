@@ -14,6 +14,7 @@ from ..machine import is_alive
 from .feature import Feature, Settings
 
 _PATIENT, _ASKING, _LISTENING, _SINK = "debounced", "interrupted", "listening", "quotes"
+_PROMPTED = "prompted"
 _QUIET_MS, _MOST_MS = 800, 2000
 
 
@@ -34,6 +35,7 @@ class Bursts(Feature):
         options: dict[str, Any] = {"max_attempts": 100, "timeout": 1e7}
         return [
             Agent(_PATIENT, self._gather, debounce=_QUIET_MS / 1000, max_debounce=_MOST_MS / 1000, **options),
+            Agent(_PROMPTED, self._ask, debounce=1e7, **options),
             Agent(_ASKING, self._ask, **options),
             Agent(_LISTENING, self._listen, **options),
         ]
@@ -43,7 +45,7 @@ class Bursts(Feature):
 
     async def drive(self) -> None:
         async with trio.open_nursery() as nursery:
-            for client in self._type, self._interrupt, self._follow_up:
+            for client in self._type, self._prompt, self._interrupt, self._follow_up:
                 nursery.start_soon(client)
 
     # Fragments
@@ -75,12 +77,20 @@ class Bursts(Feature):
                 waited = asked_at - (status.since or 0)
                 self.world.require(waited <= _MOST_MS, "max_debounce", f"it still waits after {waited} ms")
 
+    async def _prompt(self) -> None:
+        """If it waited for its agent's debounce, the run would not end."""
+        await self.idle(0.3)
+        await self.world.hub.session(_PROMPTED, "dave").prompt("stop")
+
     async def check(self) -> None:
         require, times = self.world.require, [it.accepted_at for it in self._fragments]
         require(self._heard == self._follow_ups, "a follow-up is heard", f"the turn got {self._heard}")
         for first, started_at in self._started_at.items() if not self.count_faults("clock_back") else ():
             waiting = [number for number, at in enumerate(times) if number >= first and at < started_at]
-            due = min(times[max(waiting, default=first)] + _QUIET_MS, times[first] + _MOST_MS)
+            last = max(waiting, default=first)
+            if self.settings.max_running < 256:  # It may have been in line since the first silence.
+                last = next((it for it in waiting[:-1] if times[it + 1] - times[it] >= _QUIET_MS - 1), last)
+            due = min(times[last] + _QUIET_MS, times[first] + _MOST_MS)
             require(started_at >= due - 1, "debounce", f"fragment {first} ran {due - started_at} ms early")
             require(set(waiting) <= set(self._taken[first]), "take gets every fragment", f"of {waiting}")
             if len(waiting) > 1:

@@ -1,19 +1,23 @@
-"""A periodic schedule that is set again and again, aborted and deleted; and one that is for a single time."""
+"""A periodic schedule that is set again and again, aborted and deleted; and three kinds of single time."""
 
 import random
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
-from coordinator import Agent, Busy, Closed, Session, Turn, Unavailable
+from coordinator import Agent, Busy, Closed, Message, Schedule, Session, Turn, Unavailable
 from coordinator_storage.values import EPOCH
 
 from ..clock import sleep
 from ..machine import is_alive
 from .feature import Feature, Settings
 
-_AGENT = "scheduled"
+_AGENT, _PUNCTUAL = "scheduled", "punctual"
+
+
+def _moment(ms: int) -> datetime:
+    return EPOCH + timedelta(milliseconds=ms)
 
 
 class Schedules(Feature):
@@ -22,9 +26,13 @@ class Schedules(Feature):
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
-        self._period = source.choice((1, 3, 7))
+        self._period = source.choice((1, 3, 7, 60))
         self._options: dict[str, Any] = {
-            "every": self._period,
+            **(
+                {"cron": "* * * * *", "tz": "Europe/Berlin"}
+                if self._period == 60
+                else {"every": self._period}
+            ),
             "overlap": source.choice(("skip", "queue")),
             "catch_up": source.choice((None, self._period / 4)),
         }
@@ -32,13 +40,26 @@ class Schedules(Feature):
         self._last_due = self._phase = -1
 
     def agents(self) -> Iterable[Agent]:
-        return [Agent(_AGENT, self._handle, max_attempts=100, timeout=1e7)]
+        options: dict[str, Any] = {"max_attempts": 100, "timeout": 1e7}
+        return [Agent(_AGENT, self._handle, **options), Agent(_PUNCTUAL, self._sleep_until, **options)]
+
+    async def _sleep_until(self, turn: Turn) -> None:
+        due_at: Any = turn.message.data
+        self._require_past(due_at, "send(at=)")
+        await turn.sleep("until", until=_moment(due_at + 1000))
+        self._require_past(due_at + 1000, "sleep(until=)")
+
+    def _require_past(self, due_at: int, what: str) -> None:
+        if is_alive() and not self.count_faults("clock_back"):
+            early = due_at - self.world.now_ms()
+            self.world.require(early <= 1, "no run is early", f"{what} ended {early} ms early")
 
     async def _handle(self, turn: Turn) -> None:
         require, run = self.world.require, turn.schedule
         require(run is not None, "one run for a due time", f"{turn.submission_id} is for no schedule")
         if run is None or not is_alive():
             return
+        require(turn.message.body == "go", "a schedule is replaced whole", f"{run} has an old message")
         first = self._runs.setdefault((run.name, run.due_at), turn.submission_id)
         require(first == turn.submission_id, "one run for a due time", f"{run} ran twice")
         with suppress(Unavailable, Closed):
@@ -72,16 +93,30 @@ class Schedules(Feature):
         hub, require = self.world.hub, self.world.require
         await self.idle(0.2)
         periodic, single = hub.session(_AGENT, "periodic"), hub.session(_AGENT, "single")
-        at = EPOCH + timedelta(milliseconds=self.world.now_ms() + self._period * 500)
+        at, seen = self.world.now_ms() + self._period * 500, None
+        await single.schedule("once", "replaced", every=1e8)
+        timed = await hub.session(_PUNCTUAL, "alice").send(Message("go", data=at), at=_moment(at))
         for _ in range(self.some(2, 4)):
-            self._check_phase((await periodic.schedule("tick", "go", **self._options)).next_at or 0)
-            await single.schedule("once", "go", at=at)
+            seen = self._check_progress(seen, await periodic.schedule("tick", "go", **self._options))
+            await single.schedule("once", "go", at=_moment(at))
             await sleep(self._period * self.random.uniform(0.3, 2))
             if self.chance(0.3):
                 await periodic.abort()
             require(await periodic.schedules(), "a schedule stays", "it is gone")
         await self._remove(periodic)
         await self._wait_for(single)
+        pause = 0.1
+        while (submission := await hub.get(timed.submission_id)) and submission.outcome is None:
+            if self.count_faults("clock_back"):  # It may be days away.
+                await hub.abort(timed.submission_id)
+            await sleep(pause := min(pause * 1.5, 30))
+
+    def _check_progress(self, before: Schedule | None, now: Schedule) -> Schedule:
+        self._check_phase(now.next_at or 0)
+        if before is not None and now.next_at != before.next_at:
+            is_told = now.last_due_at != before.last_due_at or now.skipped > before.skipped
+            self.world.require(is_told, "each time is run or counted", f"{before} became {now}")
+        return now
 
     async def _remove(self, session: Session) -> None:
         # A run that is waiting for a slot keeps a session busy for as long as its schedule stands.

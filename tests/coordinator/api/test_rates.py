@@ -210,17 +210,17 @@ async def test_a_busy_sink_does_not_keep_the_rate_from_others(open_hub):
 
     async def deliver(item):
         await calls.call("delivery")
-        await anyio.sleep(1000)
+        await anyio.sleep(25)
 
     sink = Sink("slow", deliver, rate="api", max_running=1)
-    async with open_hub(calls.chat, echo, sinks=[sink], rates=[Rate("api", 1, per=60)], drain=0) as hub:
+    async with open_hub(calls.chat, echo, sinks=[sink], rates=[Rate("api", 1, per=2)], drain=0) as hub:
         await send_each(hub, "a")
         for name in "xy":
             await hub.session("echo", name).send("go", reply_to=Route("slow", name))
-        await anyio.sleep(130)
+        await anyio.sleep(5)
         await settled(hub, await send_each(hub, "b"))
-        await anyio.sleep(1000)
-    assert calls == [(0, "a"), (60, "delivery"), (180, "b"), (1060, "delivery")]
+        await anyio.sleep(25)
+    assert calls == [(0, "a"), (2, "delivery"), (6, "b"), (27, "delivery")]
 
 
 @pytest.mark.virtual_time
