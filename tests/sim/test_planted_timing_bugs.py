@@ -205,7 +205,21 @@ def test_a_follow_up_that_ends_no_wait(monkeypatch):
     caught(features=["Bursts"], within=5, checks={"liveness"})
 
 
+def test_a_wait_that_is_not_told_when_its_way_is_clear(plant):
+    def offer(real, session, tx):
+        if not any(wait.data for wait in session.waits.values()):
+            real(session, tx)
+
+    plant(SessionState, "offer_follow_up", offer)
+    caught(features=["Bursts"], within=10, checks={"liveness"})
+
+
 # Slots
+
+
+def test_a_status_that_names_no_cause(monkeypatch):
+    monkeypatch.setattr(Scheduler, "why_waiting", lambda *_: None)
+    caught(features=["Fairness"], within=50, checks={"status names the cause"})
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from coordinator import Agent, Closed, Outgoing, Receipt, Route, Session, Sink, Turn, Unavailable
+from coordinator import Agent, Closed, NotFound, Outgoing, Receipt, Route, Session, Sink, Turn, Unavailable
 
 from ..clock import sleep
 from ..machine import is_alive
@@ -80,7 +80,8 @@ class Bursts(Feature):
     async def _prompt(self) -> None:
         """If it waited for its agent's debounce, the run would not end."""
         await self.idle(0.3)
-        await self.world.hub.session(_PROMPTED, "dave").prompt("stop")
+        with suppress(NotFound):  # Retention may remove it before a crashed call is repeated.
+            await self.world.hub.session(_PROMPTED, "dave").prompt("stop")
 
     async def check(self) -> None:
         require, times = self.world.require, [it.accepted_at for it in self._fragments]
@@ -130,6 +131,13 @@ class Bursts(Feature):
     # Waiting for a follow-up
 
     async def _listen(self, turn: Turn) -> None:
+        """The first message is in the way of one branch, until the other has taken it."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._hear_follow_ups, turn)
+            await turn.sleep("later", 0.3)
+            await turn.take(lambda it: it.body == "aside", name="aside", wait=True)
+
+    async def _hear_follow_ups(self, turn: Turn) -> None:
         heard: list[str] = []
 
         async def think() -> None:
@@ -140,7 +148,7 @@ class Bursts(Feature):
             async with trio.open_nursery() as race:
                 if len(heard) % 2:
                     race.start_soon(think)
-                heard += [it.body for it in await turn.take(wait=True)]
+                heard += [it.body for it in await turn.take(lambda it: it.body != "aside", wait=True)]
                 race.cancel_scope.cancel()
         if is_alive():
             self._heard = heard
@@ -148,7 +156,7 @@ class Bursts(Feature):
     async def _follow_up(self) -> None:
         session = self.world.hub.session(_LISTENING, "carol")
         receipt = await session.send("listen")
-        for body in self._follow_ups:
+        for body in "aside", *self._follow_ups:
             await self.idle(0.2)
             await session.send(body)
         await self.settlement(receipt.submission_id)

@@ -97,6 +97,10 @@ class Fairness(Feature):
             await sleep(61)
         await self._join("new", _LARGE, int(is_late))
         await self._join("urgent", _LARGE, 90)
+        reason = (await hub.session(_ONE, "old").status()).reason or ""
+        if is_held and self._disturbances() == before:
+            cause = "a higher priority" if self.settings.max_running == 1 else "its agent is at"
+            self.world.require(cause in reason, "status names the cause", f"it says {reason!r}")
         if has_room:
             await hub.session(_PARENT, "parent").send("go", tenant=_LARGE)
             while not (children := [it for it in await hub.sessions(agent=_ONE) if it.parent_key]):

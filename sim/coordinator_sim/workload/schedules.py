@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
-from coordinator import Agent, Busy, Closed, Message, Schedule, Session, Turn, Unavailable
+from coordinator import Agent, Busy, Closed, Message, NotFound, Schedule, Session, Turn, Unavailable
 from coordinator_storage.values import EPOCH
 
 from ..clock import sleep
@@ -108,7 +108,8 @@ class Schedules(Feature):
         pause = 0.1
         while (submission := await hub.get(timed.submission_id)) and submission.outcome is None:
             if self.count_faults("clock_back"):  # It may be days away.
-                await hub.abort(timed.submission_id)
+                with suppress(NotFound):
+                    await hub.abort(timed.submission_id)
             await sleep(pause := min(pause * 1.5, 30))
 
     def _check_progress(self, before: Schedule | None, now: Schedule) -> Schedule:
