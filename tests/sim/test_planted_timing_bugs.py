@@ -239,6 +239,7 @@ def test_a_status_that_names_no_cause(monkeypatch):
 )
 def test_a_scheduler_that_is_not_told(plant, change, check):
     plant(Scheduler, "request", lambda real, it, key, agent, *more: real(it, key, agent, *change(*more)))
+    plant(Scheduler, "why_waiting", lambda real, it, key: real(it, key) or "priority")  # Its order must tell.
     caught(features=["Fairness"], within=50, checks={check})
 
 
