@@ -38,7 +38,7 @@ from openai import InternalServerError
 from pydantic import BaseModel
 
 import coordinator
-from coordinator import Delta, InvalidInput, Limits, Message, StepFailed
+from coordinator import InvalidInput, Limits, Message, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations.openai_agents import as_agent, run
 from coordinator.testing import run_turn
@@ -47,6 +47,7 @@ from coordinator_sim import Faults, sweep
 from ..coordinator.aio.conftest import on_asyncio
 from ..coordinator.api.rigs import result_of, until
 from .bots.openai_agents import tools_of
+from .deltas import deltas_of
 from .responses_provider import ResponsesProvider, call
 
 REFUND = call("refund", order=7)
@@ -123,18 +124,6 @@ class Parcel(BaseModel):
 
 
 PARCEL = Parcel(weight=3, due=date(2030, 1, 2))
-
-
-async def deltas_of(alice, message):
-    async with alice.watch() as events:
-        await alice.send(message)
-        seen = []
-        async for event in events:
-            if isinstance(event, Delta):
-                seen.append(event.data)
-            elif getattr(event, "kind", None) == "settlement":
-                break
-    return seen
 
 
 # Agents and models

@@ -40,6 +40,7 @@ from coordinator.testing import run_turn
 
 from ..coordinator.aio.conftest import on_asyncio
 from ..coordinator.api.rigs import Gates, result_of, until, until_state
+from .deltas import deltas_of
 from .provider import text_of
 
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff\xfe"
@@ -115,18 +116,6 @@ def open_chat(agent, database=":memory:", limits=None, **options):
     return open_coordinator(database, agents=agents, drain=0, limits=limits or Limits())
 
 
-async def events_of(session, message="go"):
-    async with session.watch() as events:
-        await session.send(message)
-        seen = []
-        async for event in events:
-            if isinstance(event, Delta):
-                seen.append(event.data)
-            elif getattr(event, "kind", None) == "settlement":
-                break
-    return seen
-
-
 # Output
 
 
@@ -169,7 +158,7 @@ async def test_an_output_function_does_not_run_again(replayed):
 @on_asyncio
 async def test_a_model_that_cannot_stream_gives_its_text_in_one_event():
     async with open_chat(pydantic_ai.Agent(Script("all at once"))) as hub:
-        assert await events_of(hub.session("bot", "alice")) == [{"type": "text", "text": "all at once"}]
+        assert await deltas_of(hub.session("bot", "alice")) == [{"type": "text", "text": "all at once"}]
 
 
 # Tools
@@ -281,7 +270,7 @@ async def test_what_tools_return_reaches_the_model_and_the_next_turn():
 
     model = Script([call("fetch", name=name) for name in results], "done")
     async with open_chat(pydantic_ai.Agent(model, tools=[fetch])) as hub:
-        events = await events_of(hub.session("bot", "alice"))
+        events = await deltas_of(hub.session("bot", "alice"))
         first = model.heard("tool-return")
         await result_of(hub.session("bot", "alice"), "again")
     assert first == model.heard("tool-return")
