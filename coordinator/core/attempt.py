@@ -412,9 +412,10 @@ class Attempt:
     def taken_count(self) -> int:
         return len(self._taken)
 
-    def take_inherited(self, meta: Json) -> None:
+    def take_inherited(self, meta: Json, hop_count: int) -> None:
         """The message itself has settled, with the turn that this one retries."""
         self.last_meta = meta
+        self.hop_count = max(self.hop_count, hop_count)
 
     def take(self, row: SubmissionRow, input: SubmissionInput | None) -> None:
         self.last_meta = input and input.reply_to and input.reply_to.meta

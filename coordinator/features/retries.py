@@ -169,14 +169,13 @@ async def _taken_messages(journal: Journal, turn_id: str, ids: list[str]) -> str
     if not all(found):
         raise _deleted(f"a message that submission {turn_id!r} took")
     # One that went back to the queue has had a turn of its own.
-    inputs = await read_inputs(journal, [row for (row,) in found if row.joined_into == turn_id])
-    return dumps(
-        [
-            [it.submission_id, message_to_json(it.message), it.actor, it.reply_to and it.reply_to.meta]
-            for it in inputs
-            if it
-        ]
-    )
+    rows = [row for (row,) in found if row.joined_into == turn_id]
+    messages: list[Json] = []
+    for row, it in zip(rows, await read_inputs(journal, rows), strict=True):
+        if it is not None:
+            meta = it.reply_to and it.reply_to.meta
+            messages.append([it.submission_id, message_to_json(it.message), it.actor, meta, row.hop_count])
+    return dumps(messages)
 
 
 def is_inherited(call_result: str) -> bool:

@@ -86,9 +86,9 @@ async def _take(recorder: Recorder, name: str, where: Callable[[Message], object
     async def read_result(record: CallRow) -> None:
         if record.data is not None:
             batch.messages = []
-            for id, message, actor, meta in loads_optional(record.data):
+            for id, message, actor, meta, hop_count in loads_optional(record.data):
                 batch.messages.append(attrs.evolve(message_from_json(message), submission_id=id, actor=actor))
-                recorder.attempt.take_inherited(meta)
+                recorder.attempt.take_inherited(meta, hop_count)
         elif batch.messages is None and (ids := loads_optional(record.result)):
             batch.messages = await recorder.call(_hand_again, ids)
 

@@ -497,6 +497,33 @@ async def test_a_retrys_replies_quote_the_last_message_that_it_inherited(open_hu
     assert [it.last_meta for it in outside.delivered] == ["last"] * 3
 
 
+async def test_a_retry_counts_the_hops_of_the_mail_that_it_inherited(open_hub):
+    shop = Shop("model")
+
+    async def forward(turn):
+        await turn.tell("on", "bob", "forwarded")
+
+    async def chat(turn):
+        await turn.take(wait=True)
+        await shop.step(turn, "model")
+        await turn.tell("on", "carol", "forwarded again")
+
+    async def hops(turn):
+        heard.append(turn.message.data["hop_count"])
+
+    heard = []
+    async with open_hub(forward, chat, hops) as hub:
+        await hub.session("chat", "bob").set_name("bob")
+        await hub.session("hops", "carol").set_name("carol")
+        first = await hub.session("chat", "bob").send("wait for mail")
+        await hub.session("forward", "alice").send("go")
+        assert (await hub.wait(first.submission_id)).outcome == "failed"
+        shop.mend()
+        await retried(hub, first)
+        await hub.wait_idle()
+    assert heard == [2]
+
+
 @pytest.mark.any_backend
 @pytest.mark.parametrize("was_taken", [True, False])
 async def test_a_spawns_notice_is_heard_once_through_an_abort_and_a_retry(open_hub, was_taken):
