@@ -13,6 +13,7 @@ import trio.testing
 
 import coordinator_storage as storage
 from coordinator import Capabilities, DirectoryEntry, Message, ProcessIdentity, Route
+from coordinator.features.outbox.relay import Relay
 from coordinator_storage.environment import Environment
 from coordinator_storage.schema import SCHEMA
 
@@ -55,7 +56,8 @@ async def answer(hub, agent, id):
 
 def stall(hub, *kinds):
     """The coordinator delivers its own outbox items at once, so only this can leave one in the file."""
-    hub._root.current().outbox.deliverers.update(dict.fromkeys(kinds, lambda _: trio.sleep_forever()))
+    deliverers = hub._root.current().feature(Relay)._run._deliverers
+    deliverers.update(dict.fromkeys(kinds, lambda _: trio.sleep_forever()))
 
 
 async def leave_settled_work(hub):
@@ -186,7 +188,7 @@ async def leave_half_steps(submissions):
     await submissions.delete_session_submissions("agent:chat:receipted:default")
 
 
-async def make(target, folder):
+async def make(folder):
     """One life stops cleanly, the next is caught by a backup as if killed, and a store has the last."""
     environment, daemon = Fixed(), Daemon(hangs=True)
     async with daemon.open(folder / "live", environment) as hub:
@@ -204,14 +206,18 @@ async def make(target, folder):
     async with storage.open_store(folder / "killed", environment=environment) as store:
         await leave_half_steps(store.submissions)
         await store.backup(folder / "vacuumed")
-    target.write_bytes((folder / "vacuumed").read_bytes())
+    return folder / "vacuumed"
 
 
-if __name__ == "__main__":
+def write(make, fixture):
     logging.disable()  # The failures are on purpose.
     # trio shuffles its tasks, and has no public way to seed that.
     trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING = True
     trio._core._run._r.seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        fixture = Path(__file__).with_name(f"format-{SCHEMA.version}.sqlite")
-        trio.run(make, fixture, Path(scratch), clock=trio.testing.MockClock(autojump_threshold=0))
+        made = trio.run(make, Path(scratch), clock=trio.testing.MockClock(autojump_threshold=0))
+        fixture.write_bytes(made.read_bytes())
+
+
+if __name__ == "__main__":
+    write(make, Path(__file__).with_name(f"format-{SCHEMA.version}.sqlite"))

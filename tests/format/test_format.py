@@ -1,4 +1,4 @@
-"""A database of format 1 opens, and its work is finished, in every release."""
+"""A database of each format opens, and its work is finished, in every release."""
 
 import hashlib
 import json
@@ -21,6 +21,7 @@ from ..coordinator.api.rigs import until
 from .daemon import AWKWARD, LATER_SECONDS, MADE_AT_MS, OUTSIDE, Daemon, send_with_every_option
 
 FIXTURE = Path(__file__).with_name("format-1.sqlite")
+VERSIONS = range(1, SCHEMA.version + 1)
 
 VALUES = {
     "submissions.status": {"queued", "running", "joining", "joined", "terminalizing", "settled"},
@@ -70,20 +71,20 @@ class Later(Environment):
         return MADE_AT_MS + round((2 * LATER_SECONDS + trio.current_time() - self._started_at) * 1000)
 
 
+@pytest.fixture(params=VERSIONS, ids="format {}".format)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def copy(tmp_path):
-    return shutil.copy(FIXTURE, tmp_path / "copy.db")
+def copy(tmp_path, version):
+    return shutil.copy(FIXTURE.with_name(f"format-{version}.sqlite"), tmp_path / "copy.db")
 
 
 @pytest.fixture
 def stored(copy):
     with closing(apsw.Connection(str(copy))) as connection:
         yield lambda sql: connection.execute(sql).fetchall()
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def target(request):
-    return request.getfixturevalue("postgres_database") if request.param == "postgres" else None
 
 
 async def moved(copy, target):
@@ -104,7 +105,8 @@ async def settlement(hub, agent, id):
     return await hub.wait(first.submission_id)
 
 
-def test_the_fixture_has_a_row_in_every_table_and_state(stored):
+@pytest.mark.parametrize("version", [1])
+def test_the_fixture_has_a_row_in_every_table_and_state(stored, version):
     assert stored("pragma application_id") == [(0x53434F52,)]
     assert stored("pragma user_version") == [(1,)]
     tables = [name for (name,) in stored("select name from sqlite_schema where type = 'table'")]

@@ -12,9 +12,8 @@ from .test_format import Later, check, moved, settlement
 from .turns import DAY, FIXTURE, Turns
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def open_old(request, tmp_path):
-    target = request.getfixturevalue("postgres_database") if request.param == "postgres" else None
+@pytest.fixture
+def open_old(target, tmp_path):
     return lambda: moved(shutil.copy(FIXTURE, tmp_path / "copy.db"), target)
 
 
