@@ -40,7 +40,7 @@ def test_a_lone_message_costs_two_commits():
 
 
 def test_it_prints_for_a_reader_by_default():
-    assert "5 of 200 bytes on 100 sessions" in run("--count", 5, "--database", ":memory:").stdout
+    assert "5 of 200 bytes on 5 sessions" in run("--count", 5, "--database", ":memory:").stdout
 
 
 def test_a_file_that_holds_data_is_left_alone(tmp_path):
@@ -69,6 +69,14 @@ def test_a_wrong_echo_voids_the_measurement(monkeypatch):
     result = run("--count", 5)
     assert (result.exit_code, result.stdout.strip()) == (1, "")
     assert "something else" in result.stderr
+
+
+def test_a_failure_of_the_floor_is_named(monkeypatch):
+    def fill_the_disk(*_, **__):
+        raise apsw.FullError("database or disk is full")
+
+    monkeypatch.setattr(sys.modules["coordinator.cli.bench"], "measure_floor", fill_the_disk)
+    assert run("--count", 1).stderr.strip() == "Error: database or disk is full"
 
 
 def test_percentiles_are_by_nearest_rank():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import apsw
 import click
 import trio
 from rich.console import Console
@@ -56,6 +57,7 @@ def bench(
     The floor is bare SQLite writing the rows of as many turns, 256 to a commit, on the same disk
     (for Postgres, in a temporary folder).
     """
+    sessions = min(sessions, count)
     namespace = f"bench_{secrets.token_hex(4)}" if database and "://" in database else None
     parent = None if database in (None, ":memory:") or namespace else _folder_of_new_file(Path(str(database)))
     try:
@@ -65,7 +67,7 @@ def bench(
             floor = Tally(count)
             floor_path = database if database == ":memory:" else str(Path(folder, "floor.db"))
             measure_floor(floor_path, floor, sessions=sessions, payload_bytes=payload_size)
-    except* (CoordinatorError, WrongEcho, OSError) as errors:
+    except* (CoordinatorError, WrongEcho, OSError, apsw.Error) as errors:
         raise click.ClickException(str(errors.exceptions[0])) from None
     floor_rate = floor.summary()["turns_per_second"]
     figures |= {
@@ -96,7 +98,7 @@ def _measure(
         async with open_coordinator(database, agents=[Agent("echo", echo)], namespace=namespace) as hub:
             commits_before = hub.statistics().commits
             async with trio.open_nursery() as nursery:
-                for number in range(min(sessions, count)):
+                for number in range(sessions):
                     nursery.start_soon(
                         run_client, hub, hub.session("echo", str(number)), tally, payload_bytes, keys
                     )

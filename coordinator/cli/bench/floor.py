@@ -13,7 +13,7 @@ import apsw
 
 from .tally import Tally, body_of
 
-BATCH_TURNS = 256
+_BATCH_TURNS = 256
 _BATCH_BYTES = 16 * 2**20
 
 _SCHEMA = """
@@ -35,11 +35,9 @@ _STATEMENTS = (
 _PARAMETERS = (3, 1, 2, 3, 2)
 
 
-def measure_floor(
-    path: str, tally: Tally, *, sessions: int, payload_bytes: int, batch_turns: int = BATCH_TURNS
-) -> dict[str, Any]:
+def measure_floor(path: str, tally: Tally, *, sessions: int, payload_bytes: int) -> dict[str, Any]:
     """Write the tally's turns to a new database, and return the settings that SQLite reports."""
-    batch_turns = max(1, min(batch_turns, _BATCH_BYTES // payload_bytes))
+    batch_turns = max(1, min(_BATCH_TURNS, _BATCH_BYTES // payload_bytes))
     with closing(apsw.Connection(path)) as connection:
         connection.pragma("journal_mode", "wal")
         connection.pragma("synchronous", "full")

@@ -17,11 +17,15 @@ def body_of(number: int, size_bytes: int) -> str:
 
 @attrs.define
 class Tally:
-    """The clock starts with the first turn taken, and stops with the last one recorded."""
+    """The clock starts with the first turn taken, and stops with the last one recorded.
+
+    It hands out `count` turns at most, and stops after `seconds` once it has handed out `least`.
+    """
 
     count: float = math.inf
     seconds: float = math.inf
     first: int = 0
+    least: int = 0
     taken: int = attrs.field(default=0, init=False)
     latencies: list[float] = attrs.field(factory=list, init=False)
     _started_at: float = attrs.field(default=0.0, init=False)
@@ -31,7 +35,9 @@ class Tally:
         """The number of the next turn, or `None` once the count or the time is used up."""
         if not self.taken:
             self._started_at = perf_counter()
-        elif self.taken >= self.count or perf_counter() - self._started_at >= self.seconds:
+        elif self.taken >= self.count or (
+            self.taken >= self.least and perf_counter() - self._started_at >= self.seconds
+        ):
             return None
         self.taken += 1
         return self.first + self.taken - 1
