@@ -7,16 +7,20 @@ from typing import Any
 
 import click
 
-from .machine import describe_machine
+from .machine import describe_code, describe_machine
 from .report import render, rewrite
 from .results import Results, load_results
 from .sections import SECTIONS, Plan
+from .settings import SETTINGS, is_tuned
 from .trial import Figures, TrialFailed
 from .workloads import CONTENDERS, WORKLOADS
 
 _KEPT_RESULTS = Path(__file__).parent / "results"
 _PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-_ON_REQUEST = ("tuning", "soak")
+_ON_REQUEST = ("soak",)
+_TUNED = ("peers", "postgres")
+_FULL = {"rounds": 3, "seconds": 1.5, "turns_each": 3, "scale": 1}
+"""A run with less of any of these does not replace the results that are kept."""
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
@@ -28,18 +32,31 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
     "sections",
     multiple=True,
     type=click.Choice(list(SECTIONS)),
-    help="Repeatable.  [default: all but tuning and soak]",
+    help="Repeatable.  [default: all but soak]",
 )
 @click.option("-w", "--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)))
 @click.option("-c", "--contender", "contenders", multiple=True, type=click.Choice(list(CONTENDERS)))
-@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
-@click.option("--seconds", type=_POSITIVE, default=1.5, show_default=True, help="For each measurement.")
+@click.option("--rounds", type=click.IntRange(min=1), default=_FULL["rounds"], show_default=True)
+@click.option(
+    "--seconds",
+    type=_POSITIVE,
+    default=_FULL["seconds"],
+    show_default=True,
+    help="The least that a measurement lasts.",
+)
+@click.option(
+    "--turns-each",
+    type=click.IntRange(min=0),
+    default=_FULL["turns_each"],
+    show_default=True,
+    help="The least turns in a measurement, for each client.",
+)
 @click.option("--scale", type=click.FloatRange(0, 1, min_open=True), default=1, help="Shrinks fixed sizes.")
 @click.option(
     "--results",
     "folder",
     type=_FOLDER,
-    help="Where the JSON goes.  [default: benchmarks/results, or nowhere with -w, -c or --scale]",
+    help="Where the JSON goes.  [default: benchmarks/results, or nowhere for a narrowed or short run]",
 )
 @click.pass_context
 def main(
@@ -54,9 +71,10 @@ def main(
     if context.invoked_subcommand:
         return
     is_partial = bool(workloads or contenders)
-    folder = folder or (None if is_partial or options["scale"] < 1 else _KEPT_RESULTS)
+    is_kept = not is_partial and all(options[name] >= least for name, least in _FULL.items())
+    folder = folder or (_KEPT_RESULTS if is_kept else None)
     sections = sections or (("peers",) if is_partial else tuple(s for s in SECTIONS if s not in _ON_REQUEST))
-    tuning, measured = load_results(_KEPT_RESULTS).get("tuning"), {}
+    tuning, measured = (load_results(_KEPT_RESULTS) | load_results(folder or _KEPT_RESULTS)).get("tuning"), {}
     for name in (name for name in SECTIONS if name in sections):
         with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
             plan = Plan(
@@ -66,9 +84,14 @@ def main(
                 tuning=measured.get("tuning", tuning),
                 **options,
             )
-            measured[name] = _run_section(name, plan, Results(describe_machine(plan.scratch), options))
+            results = Results(describe_machine(plan.scratch), options, commit=describe_code())
+            if is_kept and name in _TUNED and not is_tuned(plan.tuning, results.machine):
+                raise click.ClickException(
+                    "the peers' settings were not chosen on this machine with these versions; add `-s tuning`"
+                )
+            measured[name] = _run_section(name, plan, results)
         if folder:
-            measured[name].save(folder / f"{name}.json")
+            results.save(folder / f"{name}.json")
     click.echo("\n\n".join(render(measured).values()))
 
 
@@ -79,10 +102,13 @@ def _run_section(name: str, plan: Plan, results: Results) -> Results:
                 figures = trial.run(plan.scratch)
             except TrialFailed as error:
                 raise click.ClickException(str(error)) from None
-            results.measurements.append(
-                {"case": trial.case, "contender": trial.contender, "figures": figures}
-            )
+            measurement = {"case": trial.case, "contender": trial.contender, "figures": figures}
+            if settings := {key: trial.arguments[key] for key in SETTINGS if key in trial.arguments}:
+                measurement["settings"] = settings
+            results.measurements.append(measurement)
             click.echo(f"{name}: {trial.case}, {trial.contender} {_headline(figures)}", err=True)
+    if not results.measurements:
+        raise click.ClickException(f"in `{name}`, none of those contenders runs any of those workloads")
     return results
 
 

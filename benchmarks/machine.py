@@ -5,6 +5,7 @@ import platform
 import re
 import sqlite3
 import statistics
+import subprocess
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any
 
 import apsw
 
-_PACKAGES = {"session-coordinator", "trio", "apsw", "psycopg", "dbos", "huey"}
+_PACKAGES = {"trio", "psycopg", "dbos", "huey"}
+_ROOT = Path(__file__).parent.parent
+_MEASURED = ("coordinator", "storage", "benchmarks", ":!benchmarks/results", ":!benchmarks/report")
 
 
 def resident_mib() -> float:
@@ -29,6 +32,23 @@ def _sync_ms(folder: Path) -> float:
             os.fsync(file.fileno())
             durations.append(perf_counter() - started_at)
     return 1000 * statistics.median(durations)
+
+
+def describe_code(root: Path = _ROOT) -> str | None:
+    """The last commit that changed what is measured, and whether it was edited since. `None` outside git."""
+
+    def git(*arguments: str) -> str:
+        done = subprocess.run(["git", *arguments, "--", *_MEASURED], cwd=root, capture_output=True, text=True)
+        return done.stdout.strip()
+
+    commit = git("log", "-1", "--format=%h")
+    return f"{commit}{'-edited' if git('status', '--porcelain') else ''}" if commit else None
+
+
+def setup_of(machine: dict[str, Any]) -> str:
+    """The hardware and the versions, which must be the same for figures to be compared."""
+    versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+    return "{processor}, {cores} cores, {memory_gib} GiB; ".format(**machine) + versions
 
 
 def describe_machine(folder: Path) -> dict[str, Any]:

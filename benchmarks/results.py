@@ -10,11 +10,12 @@ import attrs
 
 @attrs.define
 class Results:
-    """Each measurement has a `case`, a `contender` and its `figures`."""
+    """Each measurement has a `case`, a `contender`, its `figures` and, for a peer, its `settings`."""
 
     machine: dict[str, Any]
     options: dict[str, Any]
     measurements: list[dict[str, Any]] = attrs.field(factory=list)
+    commit: str | None = None
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,10 +30,6 @@ class Results:
     def median(self, case: str, contender: str = "ours", figure: str = "turns_per_second") -> float | None:
         values = self.values(case, contender, figure)
         return statistics.median(values) if values else None
-
-    @property
-    def cases(self) -> list[str]:
-        return list(dict.fromkeys(measurement["case"] for measurement in self.measurements))
 
 
 def load_results(folder: Path) -> dict[str, Results]:

@@ -16,13 +16,13 @@ from .workloads import WORKLOADS
 T = TypeVar("T")
 
 SCALING_SIZES = {"backlog": 500, "sessions": 1000, "history": 5000}
-SHARING_CASES = {
-    ("local", "asyncio"): "In the owner, on asyncio",
-    ("follower", "asyncio"): "From a follower, on asyncio",
-    ("blocking", "asyncio"): "From a blocking client, to that owner",
-    ("local", "trio"): "In the owner, on trio",
-    ("follower", "trio"): "From a follower, on trio",
-}
+SHARING_CASES = (
+    ("local", "asyncio"),
+    ("follower", "asyncio"),
+    ("blocking", "asyncio"),
+    ("local", "trio"),
+    ("follower", "trio"),
+)
 POSTGRES_CASES = ("postgres-sessions-100", "postgres-one-in-flight")
 
 
@@ -31,6 +31,7 @@ class Plan:
     scratch: Path
     rounds: int
     seconds: float
+    turns_each: int
     scale: float
     workloads: Sequence[str]
     contenders: Sequence[str]
@@ -53,7 +54,7 @@ class Plan:
         workload = case.removeprefix("postgres-")
         if contender in ("dbos", "huey"):
             arguments = best_settings(self.tuning, contender, case) | arguments
-        arguments |= {"workload": workload, "seconds": self.seconds}
+        arguments |= {"workload": workload, "seconds": self.seconds, "turns_each": self.turns_each}
         function = f"contenders.{contender}:measure"
         return Trial(case, contender, function, arguments, WORKLOADS[workload].sync_delay_ms)
 
@@ -74,31 +75,35 @@ def _on_postgres(trials: Sequence[Trial]) -> Iterator[Trial]:
 
 
 def tuning(plan: Plan) -> Iterator[Trial]:
-    return _on_postgres(
+    groups = (
         [
             attrs.evolve(plan.trial(case, peer, **settings), case=name_of(case, settings))
-            for (peer, case), candidates in CANDIDATES.items()
             for settings in candidates
-            if plan.wants(case, peer)
         ]
+        for (peer, case), candidates in CANDIDATES.items()
+        if plan.wants(case, peer)
     )
+    return _on_postgres(list(plan.interleave(*groups)))
 
 
 def peers(plan: Plan) -> Iterator[Trial]:
-    return plan.interleave(
-        *(
-            [plan.trial(name, contender) for contender in load.contenders if plan.wants(name, contender)]
-            for name, load in WORKLOADS.items()
-        )
+    groups = (
+        [plan.trial(name, contender) for contender in load.contenders if plan.wants(name, contender)]
+        for name, load in WORKLOADS.items()
     )
+    return plan.interleave(*groups)
 
 
 def postgres(plan: Plan) -> Iterator[Trial]:
     groups = (
-        [plan.trial(case, contender) for contender in ("ours", "dbos") if plan.wants(case, contender)]
+        [plan.trial(case, contender) for contender in ("ours", "dbos", "huey") if plan.wants(case, contender)]
         for case in POSTGRES_CASES
     )
     return _on_postgres(list(plan.interleave(*groups)))
+
+
+def profile(plan: Plan) -> Iterator[Trial]:
+    yield Trial("profile", "ours", "probes.profile:measure", {"seconds": 20 * plan.seconds})
 
 
 def commits(plan: Plan) -> Iterator[Trial]:
@@ -130,6 +135,11 @@ def directory(plan: Plan) -> Iterator[Trial]:
     return plan.interleave([hooked, unhooked], times=2)
 
 
+def names(plan: Plan) -> Iterator[Trial]:
+    arguments = {"sizes": [plan.scaled(100), plan.scaled(100_000)], "sends": plan.scaled(1000)}
+    yield Trial("names", "ours", "probes.names:measure", arguments)
+
+
 def sharing(plan: Plan) -> Iterator[Trial]:
     def trial(caller: str, loop: str) -> Trial:
         arguments = {"caller": caller, "loop": loop, "seconds": plan.seconds}
@@ -142,6 +152,7 @@ def sharing(plan: Plan) -> Iterator[Trial]:
 def aged(plan: Plan) -> Iterator[Trial]:
     copies = plan.scaled(1_000_000 // TEMPLATE_TURNS)
     full = str(plan.scratch / "aged.db")
+    yield Trial("size", "ours", "probes.aged:size", {"copies": plan.scaled(50)})
     yield Trial("fill", "ours", "probes.aged:fill", {"database": full, "copies": copies})
     for number, case in enumerate(plan.interleave(["empty", "aged"])):
         database = full if case == "aged" else str(plan.scratch / f"empty-{number}.db")
@@ -170,10 +181,12 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Trial]]] = {
         tuning,
         peers,
         postgres,
+        profile,
         commits,
         scaling,
         parked,
         directory,
+        names,
         sharing,
         aged,
         console,

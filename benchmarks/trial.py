@@ -23,6 +23,11 @@ class TrialFailed(Exception):
     """A measurement gave no figures that can be trusted."""
 
 
+def command_for(function: str, folder: str, arguments: dict[str, Any]) -> list[str]:
+    """The process that calls `function`, and leaves what it returns in the folder's `figures.json`."""
+    return [sys.executable, "-m", "benchmarks.trial", json.dumps([function, folder, arguments])]
+
+
 @attrs.frozen
 class Trial:
     """`function` is `module:name` within this package, and is called with a folder and `arguments`."""
@@ -36,10 +41,9 @@ class Trial:
 
     def run(self, scratch: Path) -> Figures:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            request = json.dumps([self.function, folder, self.arguments])
             try:
                 done = subprocess.run(
-                    [sys.executable, "-m", "benchmarks.trial", request],
+                    command_for(self.function, folder, self.arguments),
                     cwd=_HERE.parent,
                     env={**os.environ, **self._slow_disk(scratch)},
                     capture_output=True,
@@ -51,8 +55,9 @@ class Trial:
             if done.returncode:
                 raise TrialFailed(f"{self.case} failed for {self.contender}:\n{done.stderr[-4000:]}")
             figures: Figures = json.loads(Path(folder, "figures.json").read_text())
-        if figures.get("durability", _DURABLE[0]) not in _DURABLE:
-            raise TrialFailed(f"{self.contender} ran with weaker durability: {figures['durability']}")
+        must_be_durable = "durability" in figures or self.function.startswith("contenders.")
+        if must_be_durable and (durability := figures.get("durability")) not in _DURABLE:
+            raise TrialFailed(f"{self.contender} ran with weaker durability, or reported none: {durability}")
         if self.sync_delay_ms and not figures["delayed_syncs"]:
             raise TrialFailed(f"the syncs of {self.contender} did not pass through the slow disk")
         return figures

@@ -3,22 +3,26 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import apsw
+import attrs
 import pytest
 from click.testing import CliRunner
 
+from benchmarks import __main__ as command
 from benchmarks.__main__ import main
 from benchmarks.contenders import ours, peers
-from benchmarks.probes import aged, commits, pages, parked, scaling, soak, unhooked
+from benchmarks.machine import describe_code
+from benchmarks.probes import aged, commits, names, pages, parked, profile, scaling, soak, unhooked
 from benchmarks.report import render, rewrite
 from benchmarks.report.markdown import spread
 from benchmarks.report.tables import BY_SECTION
 from benchmarks.results import Results, load_results
 from benchmarks.sections import SECTIONS, Plan
-from benchmarks.settings import CANDIDATES, best_settings, name_of
+from benchmarks.settings import CANDIDATES, best_settings, is_tuned, name_of
 from benchmarks.trial import Trial, TrialFailed
 from benchmarks.workloads import CONTENDERS, WORKLOADS
 from coordinator.cli.bench.tally import WrongEcho
@@ -64,11 +68,11 @@ def test_durability_is_read_from_the_writer(tmp_path, monkeypatch, no_other_conn
     assert ours.measure(tmp_path, "one-in-flight", 0.01)["durability"]["synchronous"] == 0
 
 
-def test_weaker_durability_fails_the_trial(tmp_path):
+@pytest.mark.parametrize("figures", [{"durability": {"journal_mode": "wal", "synchronous": 1}}, {}])
+def test_weaker_or_unreported_durability_fails_the_trial(figures, tmp_path):
     trial = Trial("floor", "floor", "contenders.floor:measure", {"workload": "sessions-100", "seconds": 0.01})
     (tmp_path / "sitecustomize.py").write_text(
-        "import benchmarks.contenders.floor as floor\n"
-        "floor.measure = lambda *_, **__: {'durability': {'journal_mode': 'wal', 'synchronous': 1}}"
+        f"import benchmarks.contenders.floor as floor\nfloor.measure = lambda *_, **__: {figures}"
     )
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TrialFailed, match="weaker durability"):
         patch.setenv(
@@ -79,16 +83,66 @@ def test_weaker_durability_fails_the_trial(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("cc") or not Path("/proc").exists(), reason="needs Linux and cc")
 def test_the_command_runs_a_selection_on_the_slow_disk_and_keeps_no_path(tmp_path):
-    arguments = ["-w", "slow-disk", "-c", "floor", "--rounds", "1", "--seconds", "0.01"]
+    arguments = ["-w", "slow-disk", "-c", "ours", "--rounds", "1", "--seconds", "0.01", "--turns-each", "1"]
     result = CliRunner().invoke(main, [*arguments, "--results", str(tmp_path)], catch_exceptions=False)
-    assert "| Slow disk |" in result.stdout
+    assert "| Syncs 5 ms slower |" in result.stdout
     (measurement,) = load_results(tmp_path)["peers"].measurements
     assert measurement["figures"]["delayed_syncs"] > 0
     assert "/" not in (tmp_path / "peers.json").read_text()
 
 
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """The folder of the results that are kept, for a command whose trials take no time."""
+    figures = {"turns_per_second": 1.0, "p50_ms": 1.0, "p99_ms": 1.0, "commits_per_turn": 2.0}
+    monkeypatch.setattr(Trial, "run", lambda *_: figures)
+    monkeypatch.setattr(command, "describe_machine", lambda _: MACHINE)
+    monkeypatch.setattr(command, "describe_code", lambda: "abc")
+    monkeypatch.setattr(command, "_KEPT_RESULTS", tmp_path)
+    monkeypatch.setattr("benchmarks.sections._on_postgres", lambda trials: (trial for trial in trials))
+    return tmp_path
+
+
+@pytest.mark.parametrize("less", ["--rounds=2", "--seconds=1", "--turns-each=2", "--scale=0.5", "-cours"])
+def test_a_shortened_run_does_not_replace_the_results(less, kept):
+    assert CliRunner().invoke(main, ["-s", "directory", less]).exit_code == 0
+    assert load_results(kept) == {}
+
+
+def test_a_full_run_needs_tuned_peers_and_records_their_settings_and_the_commit(kept):
+    assert "add `-s tuning`" in CliRunner().invoke(main, ["-s", "postgres"]).stderr
+    CliRunner().invoke(main, ["-s", "tuning", "-s", "postgres"], catch_exceptions=False)
+    tuning, postgres = (load_results(kept)[name] for name in ("tuning", "postgres"))
+    assert {m["contender"] for m in postgres.measurements if "settings" in m} == {"dbos", "huey"}
+    assert postgres.commit == "abc"
+    assert not is_tuned(tuning, MACHINE | {"processor": "slide rule"})
+    assert not is_tuned(tuning, MACHINE | {"versions": {"Python": "4"}})
+    assert not is_tuned(Results(MACHINE, {}, tuning.measurements[:5]), MACHINE)
+
+
+def test_a_selection_that_runs_nothing_is_refused(kept):
+    assert "none of those contenders" in CliRunner().invoke(main, ["-w", "asyncio", "-c", "huey"]).stderr
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_commit_is_that_of_the_measured_code(tmp_path):
+    def commit(path):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text("one")
+        for arguments in (["init"], ["add", "."], ["commit", "-m", path]):
+            git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
+            subprocess.run(git, cwd=tmp_path, check=True, capture_output=True)
+        return describe_code(tmp_path)
+
+    first = commit("coordinator/hub.py")
+    assert commit("benchmarks/results/peers.json") == first
+    assert (second := commit("storage/schema.py")) != first
+    (tmp_path / "coordinator/hub.py").write_text("two")
+    assert describe_code(tmp_path) == f"{second}-edited"
+
+
 class Parrot:
-    def __init__(self, reply):
+    def __init__(self, reply=lambda body: body):
         self.reply = reply
         self.sessions = []
 
@@ -97,18 +151,48 @@ class Parrot:
         peers.announce(number)
         return lambda: self.reply(body)
 
+    def count_results(self):
+        return len(self.sessions)
 
-@pytest.mark.parametrize("workload", ["sessions-100", "one-producer", "asyncio"])
+
+@pytest.mark.parametrize("workload", ["sessions-100", "one-producer"])
 def test_a_peers_wrong_echo_voids_the_measurement(workload):
     parrot = Parrot(lambda body: body if len(parrot.sessions) < 3 else body.upper())
     with pytest.raises(WrongEcho):
-        peers.drive(parrot, WORKLOADS[workload], 0.2, 2)
+        peers.drive(parrot, WORKLOADS[workload], 0, 3, 2)
+
+
+def test_a_peer_that_stores_no_steps_voids_the_measurement():
+    with pytest.raises(RuntimeError, match="the results that the peer stored"):
+        peers.drive(Parrot(), WORKLOADS["five-steps"], 0, 1, 1)
 
 
 def test_a_peers_hot_session_is_one_partition():
-    parrot = Parrot(lambda body: body)
-    assert peers.drive(parrot, WORKLOADS["hot-session"], 0.01, 4)["turns"] < len(parrot.sessions)
+    parrot = Parrot()
+    assert peers.drive(parrot, WORKLOADS["hot-session"], 0, 1, 4)["turns"] < len(parrot.sessions)
     assert set(parrot.sessions) == {"0"}
+
+
+def test_however_slow_a_contender_is_all_of_its_clients_get_turns(tmp_path, no_other_connections):
+    parrot = Parrot()
+    assert peers.drive(parrot, WORKLOADS["sessions-1000"], 0, 2, 1)["turns"] == 2000
+    assert len(set(parrot.sessions)) == 1000
+    assert ours.measure(tmp_path, "sessions-100", 0, 2)["turns"] == 200
+
+
+def test_a_peers_slow_turn_holds_back_no_other_client():
+    class Dawdler(Parrot):
+        """The measurement's first turn ends only once its last has been sent."""
+
+        def send(self, number, session, body):
+            if number == 10**9:
+                self.sessions.append(session)
+                return lambda: body
+            if number == 10**9 + 199:
+                peers.announce(10**9)
+            return super().send(number, session, body)
+
+    assert peers.drive(Dawdler(), WORKLOADS["sessions-100"], 0, 2, 1)["turns"] == 200
 
 
 def test_rounds_are_interleaved_and_rotate(tmp_path):
@@ -117,6 +201,7 @@ def test_rounds_are_interleaved_and_rotate(tmp_path):
         scratch=tmp_path,
         rounds=2,
         seconds=1,
+        turns_each=1,
         scale=1,
         workloads=workloads,
         contenders=CONTENDERS,
@@ -148,6 +233,31 @@ def test_copied_rows_are_distinct_and_the_file_takes_new_turns(tmp_path, monkeyp
         .get
     )
     assert (sequences, sessions) == (turns, 300)
+
+
+def test_the_size_of_a_turn_is_taken_from_real_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(aged, "_TURNS_EACH", 1)
+    monkeypatch.setattr(aged, "TEMPLATE_TURNS", 100)
+    figures = aged.size(tmp_path, 2)
+    completed = "select count(distinct session_key) from submissions where outcome = 'completed'"
+    assert apsw.Connection(str(tmp_path / "full.db")).execute(completed).get == figures["turns"] == 200
+    assert 200 * 400 < figures["file_mib"] * 2**20 < (tmp_path / "full.db").stat().st_size
+
+
+def test_a_directory_send_is_timed_in_each_file(tmp_path):
+    results = Results(
+        {}, {}, [{"case": "names", "contender": "ours", "figures": names.measure(tmp_path, [2, 9], 3)}]
+    )
+    assert re.search(r"[\d.]+ ms among 2 and [\d.]+ ms among 9 named", BY_SECTION["names"](results))
+
+
+def test_the_profile_counts_each_sample_once_and_notices_a_part_that_is_gone():
+    lines = [f"main;{marks[0]};leaf {number} 1" for number, marks in enumerate(profile.PARTS.values())]
+    nested, importing = "actors/actor.py;core/admission.py;leaf 0 2", "importlib;core/admission.py 50"
+    found = profile.summarize("\n".join([*lines, nested, importing]))
+    assert (found["shares"]["admission"], found["largest_function"]) == (0.3, 0.3)
+    with pytest.raises(RuntimeError, match="merging transactions"):
+        profile.summarize("\n".join(lines[1:]))
 
 
 def test_the_hooks_of_the_directory_are_found(tmp_path, no_other_connections):
@@ -182,19 +292,33 @@ def test_the_report_shows_misses_and_where_a_peer_leads():
         ("sessions-100", "dbos"): [50.0],
         ("sessions-100", "huey"): [6000.0],
     }
-    regions = render({"peers": results_of(rates)})
-    assert "| 100 sessions, against DBOS | 35 or more | 60.0 | met |" in regions["targets"]
-    assert "| 100 sessions, against huey | 7 or more | 0.500 | **missed** |" in regions["targets"]
-    assert "floor" not in regions["targets"]
-    assert "| 3,000 (900 to 3,100) | 50.0 | 6,000 | **0.500x, behind** |" in regions["peers"]
+    regions = render({"peers": results_of(rates | {("busy-host", "huey"): [7.0]})})
+    missed, met = regions["targets"].split("\n\n")
+    assert re.match(r"\| \*\*Missed.*\| Against huey \| ≥7 \| 0.500 \| See below \|$", missed, re.S)
+    assert met.endswith("|---|\n| Against DBOS | ≥35 | 60.0 |")
+    assert "| 100 sessions | 3,000 (900\N{EN DASH}3,100) | 50.0 | **6,000** |" in regions["peers"]
+    assert "7.00" not in regions["peers"]
+    assert re.search("Not measured: .*soak", regions["machine"])
+
+
+def test_sections_from_different_runs_are_told_apart():
+    def lines(**changes):
+        first = attrs.evolve(results_of({}), commit="abc", options={"rounds": 3})
+        return render({"peers": first, "postgres": attrs.evolve(first, **changes)})["machine"]
+
+    assert "- Commit abc, `--rounds=3`: peers, postgres." in lines()
+    assert "- Commit def, `--rounds=3`: postgres." in lines(commit="def")
+    assert "- Commit abc, `--rounds=5`: postgres." in lines(options={"rounds": 5})
+    assert "peers, postgres" not in lines(machine=MACHINE | {"cores": 4})
 
 
 def test_figures_have_three_significant_digits():
-    assert [spread([value]) for value in (12345.6, 0.012345, 0.0, 12345)] == [
+    assert [spread([value]) for value in (12345.6, 0.012345, 0.0, 12345, 0.9999)] == [
         "12,300",
         "0.0123",
         "0",
         "12,345",
+        "1.00",
     ]
 
 
@@ -210,8 +334,8 @@ def test_the_console_is_measured_on_each_of_its_pages(tmp_path, monkeypatch, no_
     }
     measurements = [{"case": case, "contender": "ours", "figures": it} for case, it in cases.items()]
     region = BY_SECTION["console"](Results({}, {}, measurements))
-    assert "200 settled turns, and 10 each" in region
-    assert "| A turn of many steps |" in region
+    assert "with 10 of each kind" in region
+    assert "A turn of many steps" in cases["pages"]["pages"]
 
 
 def test_rewriting_changes_only_the_marked_regions_and_leaves_none_stale():
@@ -222,6 +346,6 @@ def test_rewriting_changes_only_the_marked_regions_and_leaves_none_stale():
     )
 
 
-def test_the_page_has_a_region_for_each_section_and_describes_each_workload():
-    assert set(SECTIONS) <= set(re.findall(r"<!-- begin (\S+) -->", PAGE))
-    assert [name for name in WORKLOADS if f"`{name}`" not in PAGE] == []
+def test_the_page_shows_the_results_that_are_kept():
+    shown = dict(re.findall(r"<!-- begin (\w+) -->\n\n(.*?)\n\n<!-- end -->", PAGE, re.S))
+    assert shown == render(load_results(command._KEPT_RESULTS)), "run `python -m benchmarks report`"

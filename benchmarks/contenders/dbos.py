@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from ..workloads import WORKLOADS, Workload
 from .durability import postgres_durability, sqlite_durability
 from .peers import announce, drive
 
-_RESULT_POLL_SECONDS = 0.001
+_numbers: dict[str, int] = {}
+"""The number of each running workflow's turn, by the workflow's id."""
 
 
 @DBOS.step()
@@ -27,7 +27,7 @@ def same(text: str) -> str:
 def echo(number: int, text: str, steps: int) -> str:
     for _ in range(steps):
         text = same(text)
-    announce(number)
+    _numbers[DBOS.workflow_id] = number
     return text
 
 
@@ -45,21 +45,35 @@ class _Dbos:
         )
         DBOS.launch()
         self._load = load
+        self._store_outcome = self.dbos._sys_db.update_workflow_outcome
+        self.dbos._sys_db.update_workflow_outcome = self._store_and_announce
         self._queue = DBOS.register_queue(
             "sessions", partition_concurrency=1, worker_concurrency=workers, polling_interval_sec=poll_seconds
         )
 
+    def _store_and_announce(self, workflow_id: str, *arguments: Any, **options: Any) -> bool:
+        """DBOS has no signal for this. One from within the workflow would leave its client to poll."""
+        is_stored = self._store_outcome(workflow_id, *arguments, **options)
+        announce(_numbers.pop(workflow_id))
+        return is_stored
+
     def send(self, number: int, session: str, body: str) -> Callable[[], Any]:
         key = SetWorkflowID(f"key-{number}") if self._load.keys else nullcontext()
         with key, SetEnqueueOptions(queue_partition_key=session):
-            handle = self._queue.enqueue(echo, number, body, self._load.steps)
-        return partial(handle.get_result, polling_interval_sec=_RESULT_POLL_SECONDS)
+            return self._queue.enqueue(echo, number, body, self._load.steps).get_result
+
+    def count_results(self) -> int:
+        workflows = DBOS.list_workflows(status="SUCCESS", load_input=False, load_output=False)
+        if not self._load.steps:
+            return len(workflows)
+        return sum(len(DBOS.list_workflow_steps(workflow.workflow_id)) for workflow in workflows)
 
 
 def measure(
     folder: Path,
     workload: str,
     seconds: float,
+    turns_each: int,
     client_threads: int,
     workers: int | None,
     poll_seconds: float,
@@ -67,6 +81,6 @@ def measure(
 ) -> Figures:
     load = WORKLOADS[workload]
     peer = _Dbos(database or f"sqlite:///{folder}/dbos.db", load, workers, poll_seconds)
-    figures = drive(peer, load, seconds, client_threads)
+    figures = drive(peer, load, seconds, turns_each, client_threads)
     read_durability = postgres_durability if database else sqlite_durability
     return {**figures, "durability": read_durability(peer.dbos._sys_db.engine.raw_connection())}

@@ -9,8 +9,9 @@ from ..trial import Figures
 from ..workloads import WORKLOADS
 
 
-def measure(folder: Path, workload: str, seconds: float) -> Figures:
-    load, tally = WORKLOADS[workload], Tally(seconds=seconds)
+def measure(folder: Path, workload: str, seconds: float, turns_each: int) -> Figures:
+    load = WORKLOADS[workload]
+    tally = Tally(seconds=seconds, least=turns_each * load.clients)
     durability = measure_floor(
         str(folder / "floor.db"), tally, sessions=load.sessions, payload_bytes=load.payload_bytes
     )

@@ -5,11 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huey import SqliteHuey, signals
+from huey import Huey, PostgresHuey, SqliteHuey, signals
 
 from ..trial import Figures
 from ..workloads import WORKLOADS
-from .durability import sqlite_durability
+from .durability import postgres_durability, sqlite_durability
 from .peers import announce, drive
 
 
@@ -23,8 +23,8 @@ def _announce_last_task(_: str, task: Any) -> None:
 
 
 class _Huey:
-    def __init__(self, path: Path, steps: int, workers: int, poll_seconds: float) -> None:
-        self.huey = SqliteHuey(filename=str(path), fsync=True, journal_mode="wal", results=True)
+    def __init__(self, huey: Huey, steps: int, workers: int, poll_seconds: float) -> None:
+        self.huey = huey
         self._steps = steps
         self._echo = self.huey.task()(echo)
         self.huey.signal(signals.SIGNAL_COMPLETE)(_announce_last_task)
@@ -43,12 +43,26 @@ class _Huey:
         # Without `preserve`, reading a result deletes it, in one more commit.
         return partial(result.get, preserve=True)
 
+    def count_results(self) -> int:
+        return self.huey.result_count()
+
 
 def measure(
-    folder: Path, workload: str, seconds: float, client_threads: int, workers: int, poll_seconds: float
+    folder: Path,
+    workload: str,
+    seconds: float,
+    turns_each: int,
+    client_threads: int,
+    workers: int,
+    poll_seconds: float,
+    database: str | None = None,
 ) -> Figures:
+    """On Postgres its workers listen for a notification, and `poll_seconds` has no effect."""
     load = WORKLOADS[workload]
-    peer = _Huey(folder / "huey.db", load.steps, workers, poll_seconds)
-    figures = drive(peer, load, seconds, client_threads)
-    with peer.huey.storage.db() as cursor:
-        return {**figures, "durability": sqlite_durability(cursor)}
+    huey = (
+        PostgresHuey(dsn=database) if database else SqliteHuey(filename=str(folder / "huey.db"), fsync=True)
+    )
+    figures = drive(_Huey(huey, load.steps, workers, poll_seconds), load, seconds, turns_each, client_threads)
+    read_durability = postgres_durability if database else sqlite_durability
+    with huey.storage.db() as cursor:
+        return {**figures, "durability": read_durability(cursor)}

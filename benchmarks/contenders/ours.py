@@ -15,29 +15,35 @@ from coordinator.cli.bench.tally import Tally, body_of
 
 from ..machine import resident_mib
 from ..trial import Figures
-from ..workloads import WORKLOADS, Workload, burn_a_millisecond, warm_up_and_measurement
+from ..workloads import WORKLOADS, Workload, warm_up_and_measurement
 from .durability import postgres_durability, sqlite_durability
 
 Job = Callable[[], Awaitable[None]]
 
 
 def measure(
-    folder: Path, workload: str, seconds: float, database: str | None = None, ids: Sequence[str] = ()
+    folder: Path,
+    workload: str,
+    seconds: float,
+    turns_each: int = 1,
+    database: str | None = None,
+    ids: Sequence[str] = (),
 ) -> Figures:
     """`database` and the sessions' `ids` default to new ones."""
     load = WORKLOADS[workload]
     ids = ids or [str(number) for number in range(load.sessions)]
-    run = partial(_run, load, database or str(folder / "ours.db"), ids, seconds)
+    tallies = warm_up_and_measurement(load, seconds, turns_each)
+    run = partial(_run, load, database or str(folder / "ours.db"), ids, tallies)
     return asyncio.run(run()) if load.asyncio else trio.run(run)
 
 
-async def _run(load: Workload, database: str, ids: Sequence[str], seconds: float) -> Figures:
+async def _run(load: Workload, database: str, ids: Sequence[str], tallies: Sequence[Tally]) -> Figures:
     opener = aio.open_coordinator if load.asyncio else open_coordinator
     agent = Agent("echo", partial(_echo_in_steps, load.steps) if load.steps else echo)
     opening_at = perf_counter()
     async with opener(database, agents=[agent]) as hub:
         open_ms = 1000 * (perf_counter() - opening_at)
-        for tally in warm_up_and_measurement(seconds):
+        for tally in tallies:
             commits_before = hub.statistics().commits
             jobs = _clients(hub, load, ids, tally)
             await (
@@ -91,7 +97,9 @@ async def _gather(jobs: list[Job], busy_host: bool) -> None:
 
 async def _keep_busy() -> None:
     while True:
-        burn_a_millisecond()
+        until = perf_counter() + 0.001
+        while perf_counter() < until:
+            pass
         await trio.lowlevel.checkpoint()
 
 

@@ -33,11 +33,13 @@ def spread_ids(copies: int) -> list[str]:
     return [session_id(number * copies // _SESSIONS, number) for number in range(_SESSIONS)]
 
 
-async def _run_turns(path: Path, sessions: int) -> None:
+async def _run_turns(path: Path, sessions: int, copy: int = 0) -> None:
     async with open_coordinator(path, agents=[Agent("echo", echo)]) as hub, trio.open_nursery() as nursery:
         for number in range(sessions):
             tally = Tally(count=_TURNS_EACH, first=number * _TURNS_EACH)
-            nursery.start_soon(run_client, hub, hub.session("echo", session_id(0, number)), tally, 200, False)
+            nursery.start_soon(
+                run_client, hub, hub.session("echo", session_id(copy, number)), tally, 200, False
+            )
 
 
 def _copied(column: str) -> str:
@@ -92,6 +94,15 @@ def fill(folder: Path, database: str, copies: int) -> Figures:
     return {"turns": copies * TEMPLATE_TURNS, "file_mib": path.stat().st_size / 2**20}
 
 
+def size(folder: Path, copies: int) -> Figures:
+    """What real turns add to a file. Copied rows arrive in another order, and fill pages differently."""
+    empty, full, turns = folder / "empty.db", folder / "full.db", copies * TEMPLATE_TURNS
+    trio.run(_run_turns, empty, 0)
+    for copy in range(copies):
+        trio.run(_run_turns, full, _SESSIONS, copy)
+    return {"turns": turns, "file_mib": (full.stat().st_size - empty.stat().st_size) / 2**20}
+
+
 def create(folder: Path, database: str) -> Figures:
     """An empty file that has its tables, so that the time to open it does not include making them."""
     trio.run(_run_turns, Path(database), 0)
@@ -99,4 +110,4 @@ def create(folder: Path, database: str) -> Figures:
 
 
 def measure(folder: Path, database: str, copies: int, seconds: float) -> Figures:
-    return ours.measure(folder, "sessions-100", seconds, database, spread_ids(copies))
+    return ours.measure(folder, "sessions-100", seconds, database=database, ids=spread_ids(copies))

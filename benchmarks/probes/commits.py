@@ -12,6 +12,7 @@ from coordinator.cli.bench.echo import echo
 from ..trial import Figures
 from .checks import require
 
+A_TURN_WITH = "A whole turn with "
 _ROUTE = Route("sink", {})
 
 
@@ -104,7 +105,7 @@ async def _count_session_calls(hub: Coordinator) -> dict[str, int]:
 async def _count_turn_calls(hub: Coordinator) -> dict[str, int]:
     counter = _Counter(hub)
     for name in _IN_A_TURN:
-        async with counter.count(f"A whole turn with {name}"):
+        async with counter.count(A_TURN_WITH + name):
             require((await hub.session("perform", "one").prompt(name)).error, None, name)
     return counter.counts
 

@@ -9,17 +9,19 @@ def number(value: float) -> str:
     """A count in full, and anything else to three significant digits."""
     if isinstance(value, int) or not value:
         return f"{value:,.0f}"
-    decimals = 2 - math.floor(math.log10(abs(value)))
-    return f"{round(value, decimals):,.{max(0, decimals)}f}"
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.{max(0, 2 - math.floor(math.log10(abs(rounded))))}f}"
 
 
 def spread(values: Sequence[float]) -> str:
     """The median, and the range if there is one."""
     if not values:
         return "n/a"
-    median = number(statistics.median(values))
-    return median if len(values) == 1 else f"{median} ({number(min(values))} to {number(max(values))})"
+    median, least, most = (number(pick(values)) for pick in (statistics.median, min, max))
+    return median if len(values) == 1 else f"{median} ({least}\N{EN DASH}{most})"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    """Nothing, if there are no rows."""
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if lines[1:] else ""

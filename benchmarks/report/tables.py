@@ -1,173 +1,184 @@
-"""Each section's results, as tables."""
+"""Each section's results, as the page shows them. A figure that a target gives is not repeated here."""
 
+import math
+from collections.abc import Iterator
+
+from ..machine import setup_of
+from ..probes.commits import A_TURN_WITH
 from ..results import Results
-from ..sections import SCALING_SIZES, SHARING_CASES
-from ..settings import CANDIDATES, best_settings, name_of
+from ..settings import best_settings, name_of
 from ..workloads import CONTENDERS, WORKLOADS
 from .markdown import number, spread, table
-from .targets import SOAK_FIGURES, quarter_peaks, ratio
+
+_SYSTEMS = ("ours", "dbos", "huey")
 
 
-def _title(case: str) -> str:
-    return WORKLOADS[case.removeprefix("postgres-")].title
+def rates(results: Results, workload: str, contender: str, prefix: str = "") -> list[float]:
+    """Nothing for a contender that has no part in the workload, whatever the results hold."""
+    return results.values(prefix + workload, contender) if contender in WORKLOADS[workload].contenders else []
 
 
-def _lead(results: Results, case: str) -> str:
-    best_peer = max(filter(None, (results.median(case, peer) for peer in ("dbos", "huey"))), default=None)
-    if (lead := ratio(results.median(case), best_peer)) is None:
-        return "n/a"
-    return f"{number(lead)}x" if lead >= 1 else f"**{number(lead)}x, behind**"
+def _rate_rows(results: Results, prefix: str) -> Iterator[list[str]]:
+    for name, load in WORKLOADS.items():
+        found = {system: values for system in _SYSTEMS if (values := rates(results, name, system, prefix))}
+        if found and len(load.contenders) > 1:
+            best = max(found, key=lambda system: results.median(prefix + name, system))
+            cells = {system: spread(found.get(system, [])) for system in _SYSTEMS}
+            yield [load.title, *(cells | {best: f"**{cells[best]}**"}).values()]
 
 
-def _latency(results: Results, case: str, contender: str) -> str:
-    p50, p99 = (results.median(case, contender, figure) for figure in ("p50_ms", "p99_ms"))
-    return "n/a" if p50 is None else f"{number(p50)} / {number(p99)}"
+def _latency_rows(results: Results, prefix: str) -> Iterator[list[str]]:
+    # With one in flight, a slow contender has too few turns for a 99th percentile.
+    for name, percentile in [("sessions-100", "p50"), ("sessions-100", "p99"), ("one-in-flight", "p50")]:
+        medians = [results.median(prefix + name, system, f"{percentile}_ms") for system in _SYSTEMS]
+        if any(medians):
+            cells = (number(median) if median else "n/a" for median in medians)
+            yield [f"{WORKLOADS[name].title}: {percentile}, ms", *cells]
 
 
-def comparison(results: Results) -> str:
-    present = [name for name in CONTENDERS if any(m["contender"] == name for m in results.measurements)]
-    systems = [name for name in present if name != "floor"]
-    rates = table(
-        ["Turns/s", *(CONTENDERS[name] for name in present), "Against the best peer"],
-        (
-            [_title(case), *(spread(results.values(case, name)) for name in present), _lead(results, case)]
-            for case in results.cases
-        ),
-    )
-    latencies = table(
-        ["p50 / p99, ms", *(CONTENDERS[name] for name in systems), "Our commits for each turn"],
-        (
-            [
-                _title(case),
-                *(_latency(results, case, name) for name in systems),
-                spread(results.values(case, figure="commits_per_turn")),
-            ]
-            for case in results.cases
-            if not WORKLOADS[case.removeprefix("postgres-")].producer
-        ),
-    )
-    return f"{rates}\n\n{latencies}"
+def _comparison(results: Results, corner: str, prefix: str = "") -> str:
+    rows = [*_rate_rows(results, prefix), *_latency_rows(results, prefix)]
+    return table([corner, *(CONTENDERS[system] for system in _SYSTEMS)], rows)
+
+
+def peers(results: Results) -> str:
+    alone = {
+        load.title.lower().replace(",", ""): results.median(name)
+        for name, load in WORKLOADS.items()
+        if len(load.contenders) == 1
+    } | {"the floor": results.median("sessions-100", "floor")}
+    listed = "; ".join(f"{title}, {number(median)}" for title, median in alone.items() if median)
+    return _comparison(results, "SQLite, turns/s") + (f"\n\nWith no peer: {listed}." if listed else "")
+
+
+def postgres(results: Results) -> str:
+    return _comparison(results, "Postgres, turns/s", "postgres-")
 
 
 def tuning(results: Results) -> str:
-    rows = [
-        [
-            CONTENDERS[peer],
-            _title(case) + (", on Postgres" if case.startswith("postgres-") else ""),
-            str(settings["client_threads"]),
-            str(settings["workers"] or "no limit"),
-            f"{1000 * settings['poll_seconds']:g}",
-            spread(values) + (", used" if settings == best_settings(results, peer, case) else ""),
-        ]
-        for (peer, case), candidates in CANDIDATES.items()
-        for settings in candidates
-        if (values := results.values(name_of(case, settings), peer))
-    ]
-    return table(["Peer", "Workload", "Client threads", "Workers", "Polling, ms", "Turns/s"], rows)
+    def fastest(peer: str) -> Iterator[str]:
+        settings = best_settings(results, peer, "sessions-100")
+        if results.values(name_of("sessions-100", settings), peer):
+            yield (
+                f"{CONTENDERS[peer]} polled every {1000 * settings['poll_seconds']:g} ms (workers: "
+                f"{settings['workers'] or 'unlimited'}, client threads: {settings['client_threads']})"
+            )
+
+    found = " and ".join([*fastest("dbos"), *fastest("huey")])
+    return f"For 100 sessions on SQLite, {found or 'nothing was tried'}."
+
+
+def profile(results: Results) -> str:
+    (run,) = results.figures("profile")
+    shares = sorted(run["shares"].items(), key=lambda item: -item[1])
+    return (
+        f"Time with the GIL held: {', '.join(f'{part} {share:.0%}' for part, share in shares)}. "
+        f"No function has over {math.ceil(100 * run['largest_function'])}%."
+    )
 
 
 def commits(results: Results) -> str:
-    return table(["Call", "Commits"], ([call, str(n)] for call, n in results.figures("commits")[0].items()))
-
-
-def _by_case(results: Results, corner: str, cases: dict[str, str], figures: dict[str, str]) -> str:
-    rows = (
-        [title, *(spread(results.values(case, figure=figure)) for figure in figures)]
-        for case, title in cases.items()
-    )
-    return table([corner, *figures.values()], rows)
+    lines, turns = [], {}
+    for call, count in results.figures("commits")[0].items():
+        if call.startswith(A_TURN_WITH):
+            turns.setdefault(count, []).append(call.removeprefix(A_TURN_WITH))
+        else:
+            lines.append(f"- {call}: {count}")
+    lines += (f"- {A_TURN_WITH}{'; '.join(turns[count])}: {count}" for count in sorted(turns))
+    return "\n".join(lines)
 
 
 def scaling(results: Results) -> str:
-    sizes = {case: results.values(case, figure="size")[0] for case in results.cases}
-    cases = {
-        case: f"{job.capitalize()}: {sizes[case]:,}"
-        for job in SCALING_SIZES
-        for case in (f"{job}-1x", f"{job}-10x")
-    }
-    return _by_case(results, "Job", cases, {"seconds": "Seconds"})
+    def job(name: str, what: str) -> str:
+        size, seconds = (results.median(f"{name}-10x", figure=figure) for figure in ("size", "seconds"))
+        return f"{what.format(number(int(size)))}, {number(seconds)} s"
+
+    jobs = (
+        job("backlog", "A backlog of {} in one session"),
+        job("sessions", "a turn on each of {} new sessions"),
+        job("history", "appending and reading {} notes"),
+    )
+    return f"{'; '.join(jobs)}."
 
 
 def parked(results: Results) -> str:
-    figures = results.figures("parked")[0]
-    cases = {
-        "empty": "No turns",
-        "parked": f"{figures['turns']:,} turns, parked by this process",
-        "parked-asyncio": "The same, under asyncio",
-        "restarted": "The same, after a restart",
-    }
-    columns = {
-        "idle_commits": f"Commits in {figures['idle_seconds']:g} s",
-        "tasks": "Tasks",
-        "added_mib": "Memory added, MiB",
-        "open_ms": "Time to open, ms",
-    }
-    return _by_case(results, "Coordinator", cases, columns)
+    (run,) = results.figures("restarted")
+    return (
+        f"After a restart, {run['turns']:,} turns parked in `turn.ask` take "
+        f"{number(run['added_mib'])} MiB, and opening takes {number(run['open_ms'])} ms."
+    )
 
 
-def directory(results: Results) -> str:
-    cases = {"with": "As shipped", "without": "Without the directory's hooks"}
-    return _by_case(results, "100 sessions", cases, {"turns_per_second": "Turns/s"})
+def names(results: Results) -> str:
+    sends = (
+        f"{number(it['send_ms'])} ms among {it['sessions']:,}" for it in results.figures("names")[0]["files"]
+    )
+    return f"A directory send takes {' and '.join(sends)} named sessions."
 
 
 def sharing(results: Results) -> str:
-    rows = [
-        [f"{title}: p50 of a send, ms", spread(results.values("-".join(case), figure="p50_ms"))]
-        for case, title in SHARING_CASES.items()
-    ]
-    takeover = [
-        "From a kill of the owner to a follower's next send, s",
-        spread(results.values("takeover", figure="seconds")),
-    ]
-    return table(["Measure", "Measured"], [*rows, takeover])
+    local = results.median("local-asyncio", figure="p50_ms")
+    return f"Without forwarding, a lone send takes {number(local)} ms on asyncio."
 
 
 def aged(results: Results) -> str:
     (fill,) = results.figures("fill")
-    cases = {"empty": "Empty", "aged": f"{fill['turns']:,} settled turns, {number(fill['file_mib'])} MiB"}
-    columns = {"turns_per_second": "Turns/s", "open_ms": "Time to open, ms", "resident_mib": "Resident, MiB"}
-    return _by_case(results, "File", cases, columns)
+    open_ms, resident = (number(results.median("aged", figure=name)) for name in ("open_ms", "resident_mib"))
+    return (
+        f"The old file has {fill['turns']:,} settled turns, copied in SQL from real ones. "
+        f"It is in the system's cache, opens in {open_ms} ms, and runs in {resident} MiB."
+    )
 
 
 def console(results: Results) -> str:
-    (fill,), (trouble,), (run,) = map(results.figures, ("fill", "trouble", "pages"))
-    rows = ([title, *map(number, figures.values())] for title, figures in run["pages"].items())
+    (trouble,), (run,) = map(results.figures, ("trouble", "pages"))
+    stall = max(page["stall_ms"] for page in run["pages"].values())
     return (
-        f"{fill['turns']:,} settled turns, and {trouble['count']:,} each of open questions, failed turns, "
-        "dead replies, schedules and messages in one queue. "
-        f"The long turn has {trouble['count'] // 5:,} steps.\n\n"
-    ) + table(["Page", "Median, ms", "Slowest, ms", "Longest hold of the loop, ms"], rows)
+        f"The console reads it with {trouble['count']:,} of each kind of unfinished work added. "
+        f"Its worst page holds the loop for {number(stall)} ms."
+    )
 
 
 def soak(results: Results) -> str:
     (run,) = results.figures("soak")
-    rows = ([title, *map(number, quarter_peaks(results, figure))] for figure, title in SOAK_FIGURES.items())
     return (
-        f"{run['turns']:,} turns over {run['sessions']:,} sessions, with `retain={run['retain']}`, "
-        f"ran at {number(run['turns_per_second'])} turns/s.\n\n"
-    ) + table(["Peak, MiB", "First quarter", "Second", "Third", "Last"], rows)
-
-
-def machines(measured: dict[str, Results]) -> str:
-    """Sections that ran on the same hardware and versions share a paragraph."""
-    groups: dict[str, list[str]] = {}
-    for name, results in measured.items():
-        machine = results.machine
-        versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
-        hardware = "{processor}, {cores} cores, {memory_gib} GiB".format(**machine)
-        groups.setdefault(f"{hardware}. {versions}.", []).append(name)
-    return "\n\n".join(
-        f"Sections {', '.join(f'`{name}`' for name in names)}: {description} Appending 4 KiB and syncing it "
-        f"took {spread([measured[name].machine['sync_ms'] for name in names])} ms."
-        for description, names in groups.items()
+        f"The soak ran {run['turns']:,} turns over {run['sessions']:,} sessions "
+        f"with `retain={run['retain']}`, at {number(run['turns_per_second'])} turns/s."
     )
 
 
+def _run_of(results: Results) -> str:
+    options = (f"--{name.replace('_', '-')}={value:g}" for name, value in sorted(results.options.items()))
+    return f"Commit {results.commit or 'not recorded'}, `{' '.join(options)}`"
+
+
+def machines(measured: dict[str, Results]) -> str:
+    """Sections share a line only if they had the same hardware, versions, code and options."""
+    setups: dict[str, dict[str, list[str]]] = {}
+    for name, results in measured.items():
+        setups.setdefault(setup_of(results.machine), {}).setdefault(_run_of(results), []).append(name)
+    paragraphs = []
+    for setup, runs in setups.items():
+        syncs = [measured[name].machine["sync_ms"] for sections in runs.values() for name in sections]
+        lines = (f"- {run}: {', '.join(sections)}." for run, sections in runs.items())
+        paragraphs += [f"{setup}. Syncing 4 KiB took {spread(syncs)} ms.", "\n".join(lines)]
+    return "\n\n".join(paragraphs)
+
+
 BY_SECTION = {
-    "peers": comparison,
-    "postgres": comparison,
-    **{
-        draw.__name__: draw
-        for draw in (tuning, commits, scaling, parked, directory, sharing, aged, console, soak)
-    },
+    show.__name__: show
+    for show in (
+        tuning,
+        peers,
+        postgres,
+        profile,
+        commits,
+        scaling,
+        parked,
+        names,
+        sharing,
+        aged,
+        console,
+        soak,
+    )
 }
