@@ -51,6 +51,6 @@ $(BIN)/python:
 
 # The peers and all that they depend on stay out of the environment that the tests run in.
 .venv-bench/has-bench: pyproject.toml
-	$(PYTHON) -m venv .venv-bench
+	$(PYTHON) -m venv --clear .venv-bench
 	.venv-bench/bin/pip install -q -e '.[bench]'
 	touch $@

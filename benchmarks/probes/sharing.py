@@ -14,19 +14,16 @@ import anyio
 import coordinator
 import coordinator.aio
 import coordinator.sync
-from coordinator import Agent, Turn
+from coordinator import Agent
+from coordinator.cli.bench.echo import echo
 
 from ..trial import Figures
 from .checks import require
 
 
-async def _echo(turn: Turn) -> str:
-    return turn.message.body
-
-
 def _open(database: str, loop: str, *, shared: bool):
     entry = coordinator if loop == "trio" else coordinator.aio
-    return entry.open_coordinator(database, agents=[Agent("echo", _echo)], shared=shared)
+    return entry.open_coordinator(database, agents=[Agent("echo", echo)], shared=shared)
 
 
 async def _own(database: str, loop: str) -> None:
@@ -82,11 +79,14 @@ def send(folder: Path, caller: str, loop: str, seconds: float) -> Figures:
 
 async def _time_takeover(database: str, owner: subprocess.Popen[bytes]) -> float:
     async with _open(database, "asyncio", shared=True) as hub:
-        await hub.session("echo", "alice").send_many(["hello"] * 100)
+        backlog = await hub.session("echo", "alice").send_many(["hello"] * 100)
         owner.kill()
         began = perf_counter()
         await hub.session("echo", "bob").send("hello")
-        return perf_counter() - began
+        seconds = perf_counter() - began
+        require((await hub.get(backlog[-1].submission_id)).outcome, None, "the outcome of the backlog's end")
+        require({(await hub.wait(it.submission_id)).result for it in backlog}, {"hello"}, "the results")
+        return seconds
 
 
 def takeover(folder: Path) -> Figures:
