@@ -68,7 +68,7 @@ class Attempt:
     """Others read its public fields, and change it only through its methods."""
 
     __slots__ = (
-        *("row", "input", "session", "id", "number", "replay", "hop_count"),
+        *("row", "input", "session", "id", "number", "replay", "hop_count", "empty_takes"),
         *("ending", "cancel_reason", "was_told_early", "is_fenced", "has_ended", "conclusion", "tracing"),
         *("_settings", "_timers", "_waker", "_cancel_task", "_on_interruption", "_deadline", "_ms_left"),
         *("_batches", "_notes", "_taken", "_mark", "_stopped", "_durable_waits", "_blocking_waits"),
@@ -105,6 +105,8 @@ class Attempt:
         self.hop_count = row.hop_count
         self.last_meta = input.reply_to and input.reply_to.meta
         """That of the last message that it has been given."""
+        self.empty_takes = 0
+        """How many waits for a follow-up have expired since then."""
         self._settings = settings
         self._timers = timers
         self._waker = waker
@@ -412,6 +414,9 @@ class Attempt:
     def taken_count(self) -> int:
         return len(self._taken)
 
+    def note_empty_take(self) -> None:
+        self.empty_takes += 1
+
     def take_inherited(self, meta: Json, hop_count: int) -> None:
         """The message itself has settled, with the turn that this one retries."""
         self.last_meta = meta
@@ -420,6 +425,7 @@ class Attempt:
     def take(self, row: SubmissionRow, input: SubmissionInput | None) -> None:
         self.last_meta = input and input.reply_to and input.reply_to.meta
         self._taken[row.submission_id] = None
+        self.empty_takes = 0
         if self.tracing is not None:
             self.tracing.link(row.submission_id, trace_of(row.origin))
         self.hop_count = max(self.hop_count, row.hop_count)

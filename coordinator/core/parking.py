@@ -8,7 +8,12 @@ is durable, or a crash in that work would leave it asleep.
 
 A turn that waits only for follow-ups, where none can join it, would hold up its session for good. It is
 not parked: its waits expire. That is recorded like the end of any wait, so a replay need not judge it again.
+But only calls are seen, so a branch that is between two of them looks like one that has ended. Hence the
+turn must be found so several times in a row, and a loop that stalls uses up only one of those. A handler
+that goes on asking is answered ever more slowly: it may be paying for a step each time.
 """
+
+import logging
 
 from coordinator_storage.journal import Transaction
 from coordinator_storage.turns.calls import CALLS
@@ -16,11 +21,16 @@ from coordinator_storage.turns.calls import CALLS
 from .attempt import Attempt
 from .session import SessionState
 
+logger = logging.getLogger("coordinator")
+
 # When one branch of a handler ends a call while another waits, the first may be about to make its
 # next call. Were the turn parked in that gap and the process killed, nothing would resume it.
 # One that waits for a rate is resumed at open in any case, and so need not be quiet first.
-# One that waits in vain always must, so that a handler which asks again and again cannot spin.
 _QUIET_SECONDS = 0.25
+
+_LOOKS_IN_VAIN = 5
+_PROMPT_EMPTY_TAKES = 10
+_MOST_DOUBLINGS = 8
 
 _CLOCK_DRIFT_MS = 1000
 
@@ -62,18 +72,38 @@ def _pause(session: SessionState, tx: Transaction, attempt: Attempt) -> None:
             _restart_clock(session, tx, attempt)
             session.move("unpark")
     elif _waits_in_vain(session, attempt):
-        _look_again_when_quiet(session, attempt)
+        if session.shared.timers.callback_of(("in vain", attempt.id)) is None:
+            _look_again(session, attempt, _LOOKS_IN_VAIN)
     elif attempt.waits_for or not (attempt.replay.has_overlapped or attempt.replay.root.is_concurrent):
         _park(session, tx, attempt.id)
     elif attempt.row.pause_reason != attempt.pause_reason:
-        _look_again_when_quiet(session, attempt)
+        _park_when_quiet(session, attempt)
     session.submissions.note_wait(tx, attempt.row, attempt.waits_for)
 
 
-def _look_again_when_quiet(session: SessionState, attempt: Attempt) -> None:
+def _paused(session: SessionState, attempt_id: str) -> Attempt | None:
+    """For a timer: that attempt, if it still has nothing but durable waits."""
+    attempt = session.attempt
+    if attempt is None or attempt.id != attempt_id or session.phase not in ("blocked", "parked"):
+        return None
+    return attempt if attempt.only_waits and not attempt.is_blocked else None
+
+
+def _park_when_quiet(session: SessionState, attempt: Attempt) -> None:
     shared, timer = session.shared, ("quiet", session.key)
     if shared.timers.callback_of(timer) is None:
         shared.effects.remind(timer, _QUIET_SECONDS, session.key, _park, attempt.id)
+
+
+def _park(session: SessionState, tx: Transaction, attempt_id: str) -> None:
+    attempt = _paused(session, attempt_id)
+    if attempt and attempt.row.pause_reason != attempt.pause_reason and not _waits_in_vain(session, attempt):
+        session.shared.environment.reached("turn.parked")
+        session.submissions.pause(tx, attempt.row, attempt.pause_reason, attempt.stop_clock())
+        if attempt.tracing is not None:
+            attempt.tracing.park()
+        if session.phase == "blocked":
+            session.move("park")
 
 
 def _waits_in_vain(session: SessionState, attempt: Attempt) -> bool:
@@ -84,29 +114,38 @@ def _waits_in_vain(session: SessionState, attempt: Attempt) -> bool:
     )
 
 
-def _park(session: SessionState, tx: Transaction, attempt_id: str) -> None:
-    attempt = session.attempt
-    if attempt is None or attempt.id != attempt_id or session.phase not in ("blocked", "parked"):
+def _look_again(session: SessionState, attempt: Attempt, looks: int) -> None:
+    doublings = min(max(attempt.empty_takes + 1 - _PROMPT_EMPTY_TAKES, 0), _MOST_DOUBLINGS)
+    seconds = _QUIET_SECONDS * 2**doublings / _LOOKS_IN_VAIN
+    session.shared.effects.remind(
+        ("in vain", attempt.id), seconds, session.key, _expire_if_in_vain, attempt.id, looks - 1
+    )
+
+
+def _expire_if_in_vain(session: SessionState, tx: Transaction, attempt_id: str, looks_left: int) -> None:
+    if (attempt := _paused(session, attempt_id)) is None or not _waits_in_vain(session, attempt):
         return
-    if not attempt.only_waits or attempt.is_blocked:
+    if looks_left:
+        _look_again(session, attempt, looks_left)
         return
-    if _waits_in_vain(session, attempt):
-        session.shared.environment.reached("follow_up.in_vain")
-        for wait in list(session.waits.values()):
-            session.end_wait(tx, wait, "expired")
-    elif attempt.row.pause_reason != attempt.pause_reason:
-        session.shared.environment.reached("turn.parked")
-        session.submissions.pause(tx, attempt.row, attempt.pause_reason, attempt.stop_clock())
-        if attempt.tracing is not None:
-            attempt.tracing.park()
-        if session.phase == "blocked":
-            session.move("park")
+    session.shared.environment.reached("follow_up.in_vain")
+    for wait in list(session.waits.values()):
+        session.end_wait(tx, wait, "expired")
+    attempt.note_empty_take()
+    if attempt.empty_takes == _PROMPT_EMPTY_TAKES:
+        logger.warning(
+            "the handler of submission %r keeps calling turn.take(wait=True), though no message can join, "
+            "and holds up session %r; end the turn when that returns []",
+            attempt.row.submission_id,
+            session.key,
+        )
 
 
 def _wake(session: SessionState, tx: Transaction, attempt: Attempt) -> bool:
     """Say whether it has got a slot."""
     if session.phase in ("blocked", "parked"):
         session.shared.timers.cancel(("quiet", session.key))
+        session.shared.timers.cancel(("in vain", attempt.id))
         session.move("queue")
     session.mark_woken(tx)
     if not session.request_slot(tx, attempt.row):

@@ -1,9 +1,11 @@
 """A person who keeps typing: debounce, interruptions, and waiting for a follow-up."""
 
 from datetime import UTC, datetime
+from itertools import pairwise
 
 import anyio
 import pytest
+import trio
 
 from coordinator import Agent, InvalidInput, Limits, Rate, Route, Subtask
 from coordinator.testing import run_turn
@@ -256,16 +258,57 @@ async def test_a_wait_that_ended_empty_does_so_on_replay_and_the_turn_can_clear_
 
 @pytest.mark.virtual_time
 @pytest.mark.any_backend
-async def test_a_handler_that_waits_in_vain_for_ever_is_slow_about_it_and_times_out(open_hub):
-    takes = []
+async def test_a_handler_that_waits_in_vain_for_ever_is_slowed_and_named_and_times_out(open_hub, caplog):
+    times = []
 
     async def chat(turn):
-        while True:
-            takes.append(await turn.take(wait=True))
+        while await turn.take(wait=True) == []:
+            times.append(anyio.current_time())
 
-    async with open_hub(Agent("chat", chat, timeout=5)) as hub:
+    async with open_hub(Agent("chat", chat, timeout=600)) as hub:
         assert (await hub.session("chat", "alice").prompt("go")).error.code == "timed_out"
-    assert 1 < len(takes) <= 20
+    gaps = [round(later - earlier, 2) for earlier, later in pairwise(times)]
+    assert gaps == [*[0.25] * 9, 0.5, 1, 2, 4, 8, 16, 32, *[64] * 8]
+    assert caplog.text.count("keeps calling turn.take(wait=True)") == 1
+
+
+@pytest.mark.virtual_time
+@pytest.mark.any_backend
+async def test_a_turn_that_goes_on_taking_messages_is_not_slowed_by_its_empty_takes(open_hub):
+    async def chat(turn):
+        began = anyio.current_time()
+        for _ in range(12):
+            assert await listening(turn) == []
+            await turn.take(lambda it: it.body == "no", name="clear")
+            await turn.session.send("no")
+        return round(anyio.current_time() - began, 2)
+
+    async with open_hub(chat) as hub:
+        first, _ = await hub.session("chat", "alice").send_many(["a", "no"])
+        assert (await hub.wait(first.submission_id)).result == 3
+
+
+@pytest.mark.virtual_time
+@pytest.mark.any_backend
+async def test_a_loop_that_stalls_between_two_steps_does_not_end_the_wait_that_races_them(open_hub):
+    async def chat(turn):
+        async def think():
+            await turn.step("first", anyio.sleep, 1)
+            for number in range(100):
+                trio.lowlevel.current_clock().jump(1 if number == 50 else 0)
+                await anyio.sleep(0)
+            await turn.step("second", anyio.sleep, 1)
+            race.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as race:
+            race.start_soon(think)
+            await turn.take(wait=True)
+            race.cancel_scope.cancel()
+            return "the take won"
+        return "the steps won"
+
+    async with open_hub(chat) as hub:
+        assert await result_of(hub.session("chat", "alice")) == "the steps won"
 
 
 async def is_parked(session):
