@@ -164,6 +164,16 @@ class Call(Activity):
         row.is_shared = 1 if self.uses.is_shared else 0 if self.serial is None else None
         row.ordinal, self.is_stored = self.ordinal, True
 
+    def has_lost_again(self, end: CallRow) -> bool:
+        """Say whether a retry reopened it, and an inherited end has had it cancelled before it could start.
+
+        Then its end takes no place in the order. It would come after the other inherited ends, which the
+        handler cannot ask for until it has left this race. A reopened record is running but has no time.
+        """
+        if (earlier := self.earlier) is None or end.status != "cancelled":
+            return False
+        return earlier.status == "running" and earlier.elapsed_ms is None and self.frame.is_catching_up
+
     @property
     def once_key(self) -> str:
         """The same in every try of the steps around it, even one that gives those other arguments."""

@@ -548,3 +548,35 @@ async def test_a_spawns_notice_is_heard_once_through_an_abort_and_a_retry(open_h
         assert (await retried(hub, receipt)).outcome == "completed"
         await hub.wait_idle()
     assert len(heard) == 1
+
+
+@pytest.mark.reopens
+async def test_a_retry_keeps_the_winners_of_its_races_and_does_not_wait_for_the_losers(restarting, caplog):
+    shop, gates = Shop("email", stuck=["think"]), Gates()
+
+    async def chat(turn):
+        async def win(call):
+            winners.append(await call)
+            race.cancel_scope.cancel()
+
+        winners = []
+        for _ in range(2):
+            async with anyio.create_task_group() as race:
+                race.start_soon(win, shop.step(turn, "think"))
+                race.start_soon(win, turn.take(wait=True))
+                race.start_soon(win, turn.sleep("patience", MOMENT))
+        await shop.step(turn, "refund")
+        if turn.retry_of:
+            await turn.step("gate", gates.stop_at)
+        await shop.step(turn, "email")
+        return winners
+
+    async with restarting(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        shop.mend()
+        receipt = await hub.retry(failed.submission_id)
+        await gates.reached()
+    gates.open()
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).result == [None, None]
+    assert (shop.done, "another order" in caplog.text) == (["refund", "email"], False)
