@@ -219,6 +219,8 @@ class Schedules(Feature):
 
 
 def _why_skipped(session: SessionState, row: ScheduleRow, late_ms: int) -> str | None:
+    if session.shared.work.is_erasing(session.ledger.row):  # That waits for a moment with nothing unsettled.
+        return "its session is being erased"
     if row.catch_up_ms is not None and late_ms > row.catch_up_ms:
         return "it is later than catch_up allows"
     if row.at is not None:

@@ -283,3 +283,23 @@ async def test_a_missed_time_is_not_lost_to_a_boot_that_rewords_the_message(rest
         await hub.session("chat", "alice").schedule("digest", "new", cron="@hourly")
         await anyio.sleep(1)
     assert runs == [made.next_at]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.any_backend
+async def test_a_schedule_starts_no_run_during_an_erasure_and_so_cannot_hold_it_up(open_hub):
+    gates = Gates()
+
+    async def chat(turn):
+        try:
+            await gates.stop_at()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await turn.step("clean up", anyio.sleep, 2.7)
+
+    async with open_hub(chat) as hub:
+        await hub.session("chat", "alice").schedule("poll", "go", every=0.4, overlap="queue")
+        await gates.reached()
+        with anyio.fail_after(10):
+            await hub.erase("chat", "alice")
+        assert (gates.arrivals, await hub.schedules()) == (["gate"], [])
