@@ -224,9 +224,7 @@ class SessionActor:
         """Memory may be half changed, so drop it, and start again from the journal."""
         shared, state = self._shared, self._state
         if self._journal.failure is None:
-            logger.error(
-                "the actor of session %r failed, and restarts from the journal", self._key, exc_info=error
-            )
+            logger.error("session %r had an internal error, and is loaded again", self._key, exc_info=error)
             shared.counts["restarts"] += 1
             shared.environment.reached("actor.restarted")
             self._faults += 1

@@ -268,7 +268,7 @@ class Engine:
                     await job()
                 except* Exception:
                     if self.journal.failure is None:
-                        logger.exception("the %s failed, and restarts", name)
+                        logger.exception("the background task %r failed, and restarts", name)
                 if self.journal.failure is not None:
                     return
                 self.count("restarts")

@@ -215,7 +215,7 @@ class Tasks:
                 del body
                 await trio.lowlevel.wait_task_rescheduled(_let_go)
         except* Exception:
-            logger.warning("the host's code left a cancel scope or a nursery open", exc_info=True)
+            logger.warning("a handler or a callback left a cancel scope or a nursery open", exc_info=True)
 
     # Calling
 

@@ -35,6 +35,14 @@ logger = logging.getLogger("coordinator")
 
 _Ending: TypeAlias = Literal["aborted", "timed_out"]
 _ENDINGS: dict[Recovery, _Ending] = {Recovery.ABORT: "aborted", Recovery.TIMED_OUT: "timed_out"}
+_IN_WORDS = {
+    Recovery.FINALIZE: "ends with the outcome that it had stored",
+    Recovery.ABORT: "is aborted",
+    Recovery.EXHAUSTED: "has used up its attempts",
+    Recovery.TIMED_OUT: "has timed out",
+    Recovery.RESUME: "resumes",
+    Recovery.REQUEUE: "is queued again",
+}
 
 
 def advance(session: SessionState, tx: Transaction) -> bool | Reading[bool]:
@@ -241,7 +249,10 @@ def _recover(session: SessionState, tx: Transaction, row: SubmissionRow) -> Read
             return True
         _resume(session, tx, row, input, records, ending)
     logger.info(
-        "submission %r in session %r was interrupted: %s", row.submission_id, session.key, decision.value
+        "submission %r in session %r was interrupted, and %s",
+        row.submission_id,
+        session.key,
+        _IN_WORDS[decision],
     )
     shared.counts["recoveries"] += 1
     return True

@@ -94,7 +94,7 @@ class Root:
         if self._stopping.is_set():
             raise _closed()
         trouble = engine.journal.failure if engine else self._trouble
-        raise Unavailable(f"the journal is reopening after a failure ({trouble})")
+        raise Unavailable(f"the database is reopening after a failure ({trouble})")
 
     async def journal(self) -> Journal:
         await checkpoint()
@@ -198,7 +198,7 @@ class Root:
                             logger.warning("another owner has taken over, so this one stands by: %s", error)
                         continue
                     if not self._stopping.is_set():
-                        logger.error("the journal failed, and reopens: %s", error)
+                        logger.error("the database failed, and reopens: %s", error)
                         self._counts["restarts"] += 1
                 failures = 1 if trio.current_time() - started_at > _HEALTHY_AFTER_SECONDS else failures + 1
         finally:

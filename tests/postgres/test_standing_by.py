@@ -38,6 +38,6 @@ async def test_an_ex_owner_polls_ten_times_a_second_and_says_so_once(
     assert max(later - earlier for earlier, later in pairwise(claimed_at)) < 0.11
     said = [(record.levelname, record.message.partition(":")[0]) for record in caplog.records]
     assert said == [
-        ("ERROR", "the journal failed, and reopens"),
+        ("ERROR", "the database failed, and reopens"),
         ("WARNING", "another owner has taken over, so this one stands by"),
     ]
