@@ -58,7 +58,11 @@ _MOST_IN_A_PAGE = 10_000
 
 
 class Coordinator:
-    """Made by `open_coordinator`."""
+    """The hub, which `open_coordinator` or `connect` yields. Send messages through its `session`.
+
+    `outbox` has the replies that could not be delivered, and `directory` the mail between agents. While the
+    database reopens after a failure, most calls raise `Unavailable`: try again with the same key.
+    """
 
     def __init__(self, root: Root, providers: KnownProviders) -> None:
         self._root = root
@@ -71,16 +75,18 @@ class Coordinator:
 
     @property
     def limits(self) -> Limits:
+        """The bounds on messages, names and backlogs."""
         return self._root.settings.limits
 
     @property
     def providers(self) -> Providers:
+        """For work outside the coordinator whose completion a session should hear of."""
         return self._providers
 
     # Sessions
 
     def session(self, agent: str, id: str, name: str = "default") -> Session:
-        """A handle on one named session of one instance of an agent."""
+        """A handle on a session. `id` names the agent's instance, such as a user, and `name` its session."""
         return Session(
             self._root,
             self._limiter,
@@ -133,7 +139,7 @@ class Coordinator:
         return [row.record() for row in await (await self._root.journal()).select(query)]
 
     def watch(self, *, agent: str | None = None) -> AbstractAsyncContextManager[Watch]:
-        """Follow every session, or one agent's, from now on."""
+        """Like `Session.watch`, for every session or for one agent's, from now on."""
         return self._watch_since(agent, None)
 
     def _watch_since(self, agent: str | None, since: int | None) -> AbstractAsyncContextManager[Watch]:
@@ -144,10 +150,14 @@ class Coordinator:
     # Submissions
 
     async def wait(self, submission_id: str) -> Settlement:
-        """Return the submission's settlement, once it has one. It waits on while the journal reopens."""
+        """Return the submission's settlement, once it has one. It waits on while the database reopens.
+
+        It does not raise if the turn fails, so check the `outcome`. An unknown id raises `NotFound`.
+        """
         return await wait_for_settlement(self._root, check_text(submission_id, "submission_id"))
 
     async def get(self, submission_id: str) -> Submission | None:
+        """The submission as it stands now, or `None` if it never existed or has been deleted."""
         journal = await self._root.journal()
         row = await find_submission(journal, check_text(submission_id, "submission_id"))
         submission = None if row is None else await read_submission(journal, row)
@@ -184,7 +194,10 @@ class Coordinator:
         return await list_settled(await self._root.journal(), search, after, limit)
 
     async def abort(self, id: str) -> bool:
-        """Ask a submission or a dispatch to stop. Returns `False` if it has ended, or has joined a turn."""
+        """Ask a submission, or the subagents of one `spawn` or `call`, to stop.
+
+        Returns `False` if it has ended, or has joined a turn. An unknown id raises `NotFound`.
+        """
         journal = await self._root.journal()
         engine = self._root.current()
         if row := await find_submission(journal, check_text(id, "id")):
@@ -220,7 +233,11 @@ class Coordinator:
         return await read_uri(await self._root.journal(), uri)
 
     async def wait_idle(self) -> None:
-        """Return once nothing is unsettled or pending. Delayed, held and dead items do not count."""
+        """Return once no message is unsettled, and no delivery or erasure is pending.
+
+        A turn that waits for an answer is unsettled. Delayed messages, schedules, held mail and replies that
+        were given up do not count. Inside a turn or a sink it raises `Deadlock`.
+        """
         while True:
             engine = await self._root.available()
             if _inner_caller(engine) is not None:
@@ -260,6 +277,7 @@ class Coordinator:
     # The coordinator itself
 
     def statistics(self) -> Statistics:
+        """Counts since it opened, such as turns and commits, and how much is running or waiting now."""
         engine = self._root.engine
         return Statistics(
             **self._root.counts(),

@@ -133,16 +133,23 @@ class Opener:
         tracing: bool = False,
         environment: Environment | None = None,
     ) -> AsyncIterator[Coordinator]:
-        """Own `database`, resume whatever it holds, and run turns for the length of the block.
+        """Own `database`, resume whatever it holds, and run turns for the length of the `async with` block.
 
-        `database` is a path, `":memory:"` or a `postgresql://` URL. Leaving the block lets turns run
-        for `drain` seconds, and cancelling it does not; either way, those that are cut short resume at
-        the next open and lose nothing. With `retain`, settled work older than that is deleted.
+        `database` is a path, `":memory:"` or a `postgresql://` URL, where `namespace` tells several
+        coordinators apart. If another owns it for longer than `lock_timeout`, this raises `Locked`. `sinks`
+        deliver replies, `adapters` deliver mail to outside agents, and steps and sinks share the `rates`.
+        `max_running` and `max_running_per_tenant` cap the turns at work. All durations are seconds.
+
+        Leaving the block lets turns run for `drain`, and cancelling it does not; either way, those that are
+        cut short resume at the next open and lose nothing. A handler may ignore cancellation for
+        `cancel_grace`. On Postgres, a turn whose owner has died resumes once its `lease` is over. With
+        `retain`, settled work older than that is deleted.
 
         With `shared`, any number of processes open it: one owns it, the others forward to that one, and one
         of them takes over when it ends. `listen="HOST:PORT"` and `token` let other machines in.
 
-        With `tracing`, sends, turns, steps and deliveries are OpenTelemetry spans.
+        With `tracing`, sends, turns, steps and deliveries are OpenTelemetry spans. `environment` replaces the
+        clock, the ids and the disk, for tests.
         """
         if not trio.lowlevel.in_trio_task():
             raise RuntimeError(

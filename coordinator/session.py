@@ -55,7 +55,10 @@ _SLICE_BYTES = 2**20
 
 
 class Session:
-    """A cheap handle: the session itself is made by its first message."""
+    """One queue of messages, which are handled in order, a turn at a time. Get it from `hub.session`.
+
+    It is a cheap handle: the session itself is made by its first message.
+    """
 
     __slots__ = ("_limiter", "_root", "_root_key", "agent", "id", "key", "name")
 
@@ -96,11 +99,17 @@ class Session:
         tenant: str | None = None,
         actor: dict[str, Json] | None = None,
     ) -> Receipt:
-        """Queue a message, and return once it is durable.
+        """Queue a message, and return once it is durable. `hub.wait` gives its outcome.
 
-        The same `key` and content give the first receipt again, whatever the `delay`. With `join`, a
-        running turn may take the message. `uid=None` requires a new instance, and a string that very one.
-        `interrupt` aborts the running turn in the same commit. `priority` stands in for the agent's.
+        The same `key` and content give the first receipt again, and other content raises `Conflict`. With
+        `join`, a running turn may take the message. Its settlement is delivered to `reply_to`. The handler
+        finds `actor`, such as who sent it, on the message.
+
+        `delay`, in seconds, or `at` keeps it out of the queue until then. `interrupt` aborts the running turn
+        in the same commit. `priority` stands in for the agent's. A full backlog raises `Overloaded`.
+
+        The message that creates an instance gives it its `initial_data` and its `tenant`, and any other
+        tenant then gets `NotFound`. `uid=None` requires a new instance, and a receipt's `uid` that very one.
         """
         request = self._request(
             "dispatch", join, reply_to, delay, at, interrupt, priority, initial_data, uid, tenant, actor
@@ -123,7 +132,10 @@ class Session:
         tenant: str | None = None,
         actor: dict[str, Json] | None = None,
     ) -> list[Receipt]:
-        """Queue all of the messages, in order and in one commit, or none of them."""
+        """Queue all of the messages, in order and in one commit, or none of them.
+
+        `keys` has a key or `None` for each. The other keywords are those of `send`, and apply to all.
+        """
         listed = self._as_list(messages, "messages")
         listed_keys = [None] * len(listed) if keys is None else self._as_list(keys, "keys")
         if len(listed_keys) != len(listed):
@@ -150,7 +162,10 @@ class Session:
         tenant: str | None = None,
         actor: dict[str, Json] | None = None,
     ) -> Settlement:
-        """Give a message a turn of its own, and wait for its settlement. Cancelling this aborts nothing."""
+        """Give a message a turn of its own, and wait for its settlement. Cancelling this aborts nothing.
+
+        The keywords are those of `send`. It does not raise if the turn fails, so check the `outcome`.
+        """
         request = self._request(
             "direct", False, reply_to, delay, at, interrupt, priority, initial_data, uid, tenant, actor
         )
@@ -318,6 +333,9 @@ class Session:
     ) -> Schedule:
         """Have the message sent by `cron` in the zone `tz`, or `every` so many seconds, or once `at` a time.
 
+        `cron` has five fields, as in "0 8 * * *", or is a name such as "@daily". `tz` is a name such as
+        "Europe/Berlin", and by default UTC.
+
         Setting the same again changes nothing, and setting another under that name replaces it. Missed times
         fold into one run, which is skipped if it is over `catch_up` seconds late. So is a run whose last is
         unsettled, unless `overlap="queue"`. It creates the session if need be, with that `tenant`.
@@ -355,7 +373,10 @@ class Session:
         await engine.call(self.key, set_name, engine.feature(Messaging).router.roster, name, tenant)
 
     async def set_inbound(self, policy: Inbound | None, *, tenant: str | Absent | None = ABSENT) -> None:
-        """Decide on all mail from now on, or with `None` leave that to the agent. It creates the session."""
+        """Decide on all mail from now on: "accept", "hold" or "refuse", or with `None` as the agent does.
+
+        It creates the session if need be, with that `tenant`.
+        """
         if policy is not None and policy not in INBOUND:
             raise InvalidInput(f"the policy must be None or one of {INBOUND}, not {show(policy)}")
         await self._root.current().call(self.key, set_inbound, policy, self._check_creation(tenant))
@@ -393,14 +414,18 @@ class Session:
         kinds: Collection[str] | None = None,
         limit: int | None = None,
     ) -> list[Entry]:
-        """The entries between two offsets, oldest first. With `limit` and no `after`, the newest."""
+        """The entries between two offsets, oldest first. With `limit` and no `after`, the newest.
+
+        `kinds` picks among "input", "settlement", "note" and "summary".
+        """
         journal = await self._root.journal()
         return await read_history(journal, self.key, after=after, before=before, kinds=kinds, limit=limit)
 
     def watch(self, *, after: int | None = None, draft: bool = False) -> AbstractAsyncContextManager[Watch]:
         """Follow the entries after an offset (`None`: from now), with live deltas. No entry is lost.
 
-        With `draft`, the deltas that the running turn has emitted so far come before the live ones.
+        Enter it with `async with`, and iterate over that for each `Entry`, `Delta` and `Reset`. With `draft`,
+        the deltas that the running turn has emitted so far come before the live ones.
         """
         after = None if after is None else check_integer(after, "after")
         return open_watch(self._root, self.agent, self.key, after, draft=bool(draft))
@@ -410,5 +435,5 @@ class Session:
         return await self._root.current().call(self.key, SessionState.status)
 
     async def children(self) -> list[Dispatch]:
-        """The open dispatches of subagents that this session began."""
+        """The subagents of each `call` or `spawn` of this session that is still open."""
         return await list_children(await self._root.journal(), self.key)

@@ -18,15 +18,20 @@ DEFAULT_TIMEOUT = 3600.0
 
 @attrs.frozen
 class Agent:
-    """A handler, and the budget of each of its turns.
+    """A named handler, `async def handler(turn)`, and the terms on which its turns run.
 
-    `max_attempts` counts interruptions, such as crashes: a handler that raises is not run again.
-    `inbound` decides on mail from other agents, and returns "accept", "hold" or "refuse".
+    The handler returns JSON to complete its message, or raises to fail it. `max_attempts` counts
+    interruptions, such as crashes: a handler that raises is not run again. `timeout` is in seconds, and
+    counts neither downtime nor the time in which a turn only waits in `ask`, `sleep` and the like.
+
+    `max_running` caps this agent's turns at work. `priority`, from -100 to 100, is a head start of that many
+    minutes in the line for a run slot. With `debounce`, a turn starts once its session has had no message for
+    that many seconds, or its own message has waited `max_debounce`, which by default is ten times as long.
+    The handler gets the rest of the burst from `turn.take()`.
+
+    `inbound` is given each `Envelope` from another agent, and returns "accept", "hold" or "refuse".
     `on_change` says what a replay does with a finished call whose arguments have changed: "fail" raises
     `ReplayMismatch`, and "reuse" lets its result stand, except that a changed question is asked again.
-    `priority`, from -100 to 100, is a head start of that many minutes in the line for a run slot.
-    With `debounce`, a turn starts once its session has had no message for that many seconds, or its own
-    message has waited `max_debounce`, which by default is ten times as long.
     """
 
     name: str

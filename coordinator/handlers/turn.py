@@ -58,10 +58,11 @@ D = TypeVar("D")
 
 
 class Turn:
-    """One attempt at handling a message.
+    """What a handler is given: `message`, and the calls through which it acts.
 
-    After an interruption the handler runs again from the top, and each call that has a `name`
-    returns what it returned before.
+    After a crash or a stop the handler runs again from the top, and each call that has a `name` returns what
+    it returned before. So put every side effect in a `step`, and give each call the same arguments every
+    time. A name may be used again, as in a loop. Durations are seconds.
     """
 
     def __init__(self, hub: Coordinator, threads: Threads, recorder: Recorder) -> None:
@@ -78,18 +79,22 @@ class Turn:
 
     @property
     def submission_id(self) -> str:
+        """The id of its message, as in the sender's receipt."""
         return self._attempt.row.submission_id
 
     @property
     def hub(self) -> Coordinator:
+        """The coordinator. Its calls are not recorded, so give a `send` a `key`, or a replay repeats it."""
         return self._hub
 
     @cached_property
     def session(self) -> Session:
+        """The session that it runs in."""
         return self._hub._session_of(self._attempt.session.row)
 
     @property
     def reply_to(self) -> Route | None:
+        """Where its result, its posts and its questions go, if the sender gave a route."""
         route = self._attempt.input.reply_to
         return deepcopy(route)  # A handler that changes it must not redirect its own reply.
 
@@ -100,11 +105,13 @@ class Turn:
 
     @cached_property
     def initial_data(self) -> Json:
+        """What came with the message that created its instance, or `None`."""
         instance = self._attempt.session.instance
         return loads_optional(instance.initial_data if instance else None)
 
     @property
     def tenant(self) -> str | None:
+        """The tenant that its instance belongs to, if any."""
         return self._attempt.session.row.tenant
 
     @property
@@ -119,6 +126,7 @@ class Turn:
 
     @property
     def cancel_reason(self) -> CancelReason | None:
+        """Why the coordinator has cancelled the handler, if it has. After "stopping", the turn resumes."""
         return self._attempt.cancel_reason
 
     @property
@@ -142,7 +150,10 @@ class Turn:
     # History and live output
 
     async def history(self, *, kinds: Collection[str] | None = None, limit: int | None = None) -> list[Entry]:
-        """The entries before this turn, from the newest summary on: the same in every attempt."""
+        """The entries before this turn, oldest first, from the newest summary on: the same in every attempt.
+
+        `kinds` picks among "input", "settlement", "note" and "summary". `limit` keeps the newest.
+        """
         attempt = self._attempt
         attempt.check()
         read = partial(
@@ -185,10 +196,15 @@ class Turn:
     async def take(
         self, where: Callable[[Message], object] | None = None, *, name: str = "take", wait: bool = False
     ) -> list[Message]:
-        """Join the waiting messages to this turn, up to the first that `where` rejects, and return them.
+        """Join the waiting messages to this turn, and return them. They settle with it, with its result.
 
-        With `wait`, it waits until there is one to take. That is a durable wait, which holds no run slot.
-        It returns `[]` only if no message can join, and the turn has nothing else to do or to wait for.
+        It stops at the first that `where` rejects, that has another `reply_to`, that has been aborted, or
+        that needs a turn of its own, such as a `prompt`. Such a turn can take none. One call gets up to 64
+        messages, or with `Agent(debounce=)` the whole burst. It cannot be used inside a step.
+
+        With `wait`, it waits until there is one to take, through restarts and without a run slot. If none can
+        join, it returns `[]` once the turn has no other call in flight: then end the turn, which holds up its
+        session. Race it only against steps and other calls of the turn, since no other work is seen.
         """
         self._recorder.forbid_inside_step("take")
         if where is not None:
@@ -241,11 +257,13 @@ class Turn:
     ) -> Any:
         """Await `fn(*args)` and record its JSON result, or its failure as `StepFailed`.
 
-        A step that a crash cuts short runs again, unless `once` is set. `timeout` is for each try,
-        and `retries` are for the exceptions in `retry_on`, or for any if that is empty. With `thread`,
-        `fn` is a blocking function, and runs in a thread. With `returns`, the result comes back as that
-        type, such as a dataclass, a pydantic model or `list[datetime]`. With `rate`, each try first waits
-        until that `Rate` has room for its `cost`.
+        A replay skips a finished step. One that a crash cuts short runs again, so give the outside world
+        `turn.idempotency_key`. With `once` it raises `StepInterrupted` instead.
+
+        `timeout` is for each try, and `retries` are for the exceptions in `retry_on`, or for any if that is
+        empty. With `thread`, `fn` is a blocking function, and runs in a thread. With `returns`, the result
+        comes back as that type, such as a dataclass, a pydantic model or `list[datetime]`. With `rate`, each
+        try first waits until the `Rate` of that name has room for its `cost`.
         """
         threads = self._threads if thread else None
         typed = None if returns is None else Typed(returns)
@@ -265,7 +283,7 @@ class Turn:
         return EPOCH + timedelta(milliseconds=loads_optional(record.result))
 
     async def post(self, name: str, data: Json, *, to: Route | None = None) -> None:
-        """Queue an item for a sink now, once. `to` defaults to `reply_to`."""
+        """Queue JSON for a sink in mid-turn. A replay does not repeat it. `to` defaults to `reply_to`."""
         route = self._attempt.input.reply_to if to is None else self._settings.route(to)
         if route is None:
             raise InvalidInput("this turn has no reply_to, so turn.post needs to=Route(...)")
@@ -282,7 +300,11 @@ class Turn:
     async def spawn(
         self, name: str, *subtasks: Subtask, reply_target: Literal["caller", "main"] = "caller"
     ) -> str:
-        """Start subagents and return the dispatch's id. Their completion comes later, once, as a signal."""
+        """Start subagents and go on. Returns an id, with which `hub.abort` stops them.
+
+        When all have ended, one `Message` with `kind="signal"` and `type="completion"` comes to this session,
+        or with `reply_target="main"` to the session at the root of its tree of subagents.
+        """
         if reply_target not in ("caller", "main"):
             raise InvalidInput(f'reply_target must be "caller" or "main", not {reply_target!r:.60}')
         attempt, begin = self._attempt, self._engine.feature(Subagents).begin
@@ -370,10 +392,11 @@ class Turn:
         to: Route | None = None,
         returns: object = None,
     ) -> Any:
-        """Wait for an answer, or return `default` at the timeout. The question goes `to` a route.
+        """Put the JSON `data` as a question, and return its answer, or `default` after `timeout` seconds.
 
-        That defaults to `reply_to`, the session's own user. With `returns`, the answer comes back as that
-        type, and one that does not fit it is refused.
+        It waits through restarts, without a run slot. The question goes `to` a route, by default `reply_to`,
+        and `hub.questions()` lists it. Answer it with `hub.answer` or `session.answer`. With `returns`, the
+        answer comes back as that type, and one that does not fit it is refused.
         """
         asking = Asking(self._recorder, data, timeout, to, returns)
         while (record := await asking.ask(name)).status != "expired":
@@ -382,7 +405,10 @@ class Turn:
         return default
 
     async def sleep(self, name: str, seconds: float | None = None, *, until: datetime | None = None) -> None:
-        """Wait on a timer that survives restarts. The due time that was first stored stands."""
+        """Wait for `seconds`, or `until` an aware `datetime`, through restarts and without a run slot.
+
+        The due time that was first stored stands. The session's later messages wait meanwhile.
+        """
         now, opening = self._engine.environment.now_ms(), None
         if seconds is not None and until is None:
             check_duration(seconds, "seconds", self._attempt)
@@ -398,7 +424,10 @@ class Turn:
         await self._recorder.run("sleep", name, arguments, perform, due_at=due_at)
 
     async def call(self, name: str, *subtasks: Subtask) -> Completion:
-        """Run subagents, and return how they ended."""
+        """Run subagents, and return how they ended, with each one's `Settlement` by name in `results`.
+
+        It waits through restarts, without a run slot. It does not raise if one fails, so check `outcome`.
+        """
         attempt, trace = self._attempt, self._settings.current_trace()
         tasks = check_subtasks(subtasks, attempt.session.row.depth, self._settings)
 
