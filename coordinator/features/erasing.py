@@ -225,7 +225,7 @@ class Eraser(Feature):
             await trio.sleep(_AGAIN_SECONDS)
 
     async def _come_to_rest(self, keys: list[str]) -> bool:
-        """If they do not, a schedule or a notice may have given one new work, which needs another abort."""
+        """If they do not, a notice may have given one new work, which needs another abort."""
         work = self._engine.work
         with trio.move_on_after(_ABORT_AGAIN_SECONDS):
             for key in keys:
