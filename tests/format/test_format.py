@@ -146,7 +146,7 @@ async def test_the_schema_changes_only_with_a_new_version_and_a_migration(copy, 
     for path in copy, tmp_path / "new.db":
         async with open_store(path):
             pass
-    assert layout_of(copy) == layout_of(tmp_path / "new.db"), "see Migrations in docs/format.md"
+    assert layout_of(copy) == layout_of(tmp_path / "new.db"), "see Migrations in docs/internals/format.md"
 
 
 def test_ids_and_digests_are_derived_as_documented(stored):

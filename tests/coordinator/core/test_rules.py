@@ -186,6 +186,6 @@ def test_every_move_in_the_table_is_made_and_leaves_the_session_as_its_phase_say
 
 
 def test_the_manual_shows_the_table():
-    page = (Path(__file__).parents[3] / "docs/architecture.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/internals/architecture.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \|.*\| ((?:\w+ → \w+(?:, )?)+) \|$", page, re.M)
     assert {phase: dict(re.findall(r"(\w+) → (\w+)", moves)) for phase, moves in rows} == phases.MOVES

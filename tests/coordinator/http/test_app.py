@@ -182,7 +182,7 @@ async def test_a_refusal_finishes_on_a_server_whose_queue_of_unread_body_is_full
 def test_the_manuals_mount_survives_a_second_lifespan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = {}
-    exec(re.findall(r"```python\n(.*?)```", (DOCS / "http.md").read_text(), re.S)[-1], program)
+    exec(re.findall(r"```python\n(.*?)```", (DOCS / "reference/http.md").read_text(), re.S)[-1], program)
     for text in "abc":
         with TestClient(program["app"], headers={"Authorization": f"Bearer {program['TOKEN']}"}) as client:
             response = client.post("/agents/sessions/chat/alice/prompt", json={"message": text})
