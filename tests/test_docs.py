@@ -145,9 +145,11 @@ def test_the_architecture_names_only_files_that_exist():
 
 def test_the_readmes_figures_are_those_of_the_benchmark():
     readme = " ".join(prose_of(ROOT / "README.md").split())
-    figures = re.search(r"(\S+) durable echo turns a second, against (\S+) for DBOS and (\S+) for huey", readme)
+    figures = re.search(
+        r"(\S+) durable echo turns a second, against (\S+) for DBOS and (\S+) for huey", readme
+    )
     lines = (DOCS / "performance.md").read_text().splitlines()
-    assert any(set(figures.groups()) <= set(line.split()) for line in lines)
+    assert any(set(figures.groups()) <= set(re.findall(r"\d[\d,.]*", line)) for line in lines)
 
 
 def test_the_lifecycle_diagram_is_the_transition_table():
