@@ -4,11 +4,13 @@ Each one runs the framework's own loop from the top in every attempt, with the m
 tools' calls as steps. No prompt is among a step's JSON arguments, so a deploy may edit it.
 """
 
+import asyncio
 import inspect
 import json
 import logging
 import re
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
@@ -38,6 +40,11 @@ def missing_extra(extra: str, error: ModuleNotFoundError) -> ModuleNotFoundError
     return ModuleNotFoundError(f"this needs the {extra} extra ({error}); {advice}", name=error.name)
 
 
+def no_stand_in(step: str) -> str:
+    """For a unit test that gives `run_turn` a value for one of our other steps."""
+    return f"steps names {step!r}, but a value can stand in only for a tool's step, 'tool <name>'"
+
+
 def _names(once: Collection[str]) -> frozenset[str]:
     if isinstance(once, str) or not isinstance(once, Collection) or not all(type(it) is str for it in once):
         raise InvalidInput('once must be a list of names, such as once=["refund"]')
@@ -49,11 +56,20 @@ class Options:
     once: frozenset[str] = attrs.field(converter=_names)
     remember: int
     ask_to: Route | None
+    rate: str | None
 
     def __attrs_post_init__(self) -> None:
         check_integer(self.remember, "remember")
         if not isinstance(self.ask_to, Route | None):
             raise InvalidInput(f"ask_to must be a Route(...), not {type(self.ask_to).__name__}")
+        if not isinstance(self.rate, str | None):
+            raise InvalidInput(
+                f'rate must be the name of a Rate, such as rate="openai", not {type(self.rate).__name__}'
+            )
+
+    def where_called(self, turn: Turn) -> "Options":
+        """A run inside a step is no part of the chat."""
+        return attrs.evolve(self, remember=0) if is_in_step(turn) else self
 
 
 def check_maker(maker: object, what: str) -> None:
@@ -76,22 +92,6 @@ def is_in_step(turn: Turn) -> bool:
         return bool(turn.idempotency_key)
     except InvalidInput:
         return False
-
-
-async def has_begun_before(turn: Turn) -> bool:
-    """Call it first in the step of a `once` tool. It says whether an earlier attempt came this far.
-
-    That step cannot itself have `once=True`: parallel calls share its name, and may come to it in another
-    order on replay. A mark inside it belongs to one call alone, and is durable before the tool runs.
-    """
-    is_first = False
-
-    async def mark() -> None:
-        nonlocal is_first
-        is_first = True
-
-    await turn.step("once", mark)
-    return not is_first
 
 
 def arguments_of(text: str | None) -> Json:
@@ -196,13 +196,31 @@ def _retried_among(notes: list[Entry], retries: set[str]) -> set[str]:
     return found
 
 
+@contextmanager
+def remembering_if_cancelled(
+    turn: Turn, options: Options, framework: str, messages: Callable[[], list[Json]]
+) -> Iterator[None]:
+    """For the host's functions that come before a run. The message that interrupts may refer to this one."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if not turn.retry_of:  # Its note would replace a fuller one.
+            remember(turn, options, framework, messages())
+        raise
+
+
+def will_remember(turn: Turn, options: Options) -> bool:
+    """At a stop nothing is stored, and the next attempt comes to the turn's end again."""
+    return options.remember > 0 and turn.cancel_reason != "stopping"
+
+
 def remember(turn: Turn, options: Options, framework: str, messages: list[Json]) -> None:
-    """Call it however the turn ends. At a stop nothing is stored, and the next attempt comes here again.
+    """Call it however the turn ends.
 
     A turn with no messages counts too. What failed it may be in the memory, as when the chat is too long for
     the model, and only newer notes push that out.
     """
-    if options.remember and turn.cancel_reason != "stopping":
+    if will_remember(turn, options):
         try:
             turn.append({framework: messages})
         except TooLarge as error:  # The work is done, and its result is worth more than the memory of it.

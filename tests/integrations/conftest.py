@@ -32,10 +32,12 @@ def open_bot(framework, provider, tmp_path):
     """Yields the hub and Alice's session. Each block is another run of the program."""
 
     @asynccontextmanager
-    async def open_bot(sinks=(), database=tmp_path / "bot.db", **options):
+    async def open_bot(sinks=(), rates=(), database=tmp_path / "bot.db", max_running=256, **options):
         async with provider.serving() as url, client_of(url) as client:
             agent = bots.make(framework, client, provider.act, **options)
-            async with open_coordinator(database, agents=[agent], sinks=sinks, drain=0) as hub:
+            async with open_coordinator(
+                database, agents=[agent], sinks=sinks, rates=rates, max_running=max_running, drain=0
+            ) as hub:
                 yield hub, hub.session("support", "alice")
 
     return open_bot

@@ -22,6 +22,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
+_WAIT = {"retry-after": "90"}
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's is slow, and none is used.
 
 
@@ -68,6 +69,10 @@ class Provider:
         while self._held:
             self._held.popitem()[1].set()
 
+    def let_others_pass(self, place):
+        """Whatever is held there stays held."""
+        del self._held[place]
+
     async def reached(self, place, times=1):
         while self.log.count(place) < times:
             await asyncio.sleep(0.005)
@@ -113,7 +118,7 @@ class Provider:
         if sum(len(text_of(it.get("content"))) for it in messages) > self.context_characters:
             return JSONResponse({"error": {"message": "too long", "code": "context_length_exceeded"}}, 400)
         if failure := re.fullmatch(r"fail (\d+)", text_of(messages[-1]["content"])):
-            return JSONResponse({"error": {"message": "the model is unwell"}}, int(failure[1]))
+            return JSONResponse({"error": {"message": "the model is unwell"}}, int(failure[1]), _WAIT)
         calls, halves = self.reply_to(messages)
         await self.arrive("request")
         tool_calls = [

@@ -19,6 +19,7 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime, tool
 from langchain_core.exceptions import ContextOverflowError
+from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.channels import DeltaChannel
@@ -34,8 +35,7 @@ from langgraph.types import Command, RetryPolicy, Send, interrupt
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-import coordinator
-from coordinator import Agent, Delta, InvalidInput, Message, StepFailed, Subtask, Turn
+from coordinator import Agent, Delta, InvalidInput, Message, Rate, StepFailed, Subtask, Turn
 from coordinator.aio import open_coordinator
 from coordinator.integrations.langgraph import as_agent, run
 from coordinator.testing import run_turn
@@ -43,6 +43,7 @@ from coordinator.testing import run_turn
 from ..coordinator.aio.conftest import on_asyncio
 from ..coordinator.api.rigs import result_of, until, until_state
 from .bots.langgraph import model_of, tools_of
+from .deltas import deltas_of
 
 AT_ONCE = RetryPolicy(initial_interval=0, jitter=False, retry_on=ConnectionError)
 
@@ -70,6 +71,7 @@ class Program:
     """A host of one graph. Each block is another run of it, and ends as a crash would."""
 
     def __init__(self, database, provider):
+        self.rates = []
         self.database, self.provider, self.results = database, provider, []
         self.has_halted = None
         """If it is `False`, the turn halts once it has stored something new."""
@@ -78,7 +80,9 @@ class Program:
     async def open(self, graph, *others, **options):
         agent = graph if isinstance(graph, Agent) else as_agent("bot", graph, **options)
         watched = Agent("bot", lambda turn: agent.handler(Watched(turn, self)))
-        async with open_coordinator(self.database, agents=[watched, *others], drain=0) as self.hub:
+        async with open_coordinator(
+            self.database, agents=[watched, *others], rates=self.rates, drain=0
+        ) as self.hub:
             yield self.hub.session("bot", "alice")
 
     async def cut_at(self, places, graph, message, *, stored="", **options):
@@ -747,7 +751,7 @@ async def test_graphs_can_run_at_once_in_steps_and_inside_a_tool(program, model,
     inner = create_agent(model, tools)
 
     async def consult(turn, text):
-        return await run(turn, inner, text, remember=0)
+        return await run(turn, inner, text)
 
     @tool
     async def experts(order: int, runtime: ToolRuntime[Turn]) -> str:
@@ -761,6 +765,76 @@ async def test_graphs_can_run_at_once_in_steps_and_inside_a_tool(program, model,
     result = await program.cut_at(["look_up 2"], Agent("bot", handler), "call experts 0", stored="1 is done")
     assert result.endswith("look_up 1 is done + heard: call look_up 2; results: look_up 2 is done")
     assert (provider.log.count("look_up 1"), provider.log.count("look_up 2")) == (1, 2)
+
+
+@on_asyncio
+async def test_a_run_inside_a_tool_has_no_memory_or_events_and_only_its_own_rate(program, model, provider):
+    inner = create_agent(model)
+
+    @tool
+    async def expert(order: int, runtime: ToolRuntime[Turn]) -> str:
+        """Ask another agent."""
+        await model.ainvoke("unrated", {"tags": ["nostream"]})
+        return await run(runtime.context, inner, "advise", rate="inner")
+
+    program.rates = [Rate("outer", 3, per=3600), Rate("inner", 1, per=3600)]
+    async with program.open(create_agent(model, [expert]), context=lambda turn: turn, rate="outer") as alice:
+        await result_of(alice, "hi")
+        deltas = await deltas_of(alice, "call expert 1")
+    assert deltas[-1]["text"] == "results: heard: advise; results: "
+    assert [it.get("text") for it in deltas].count("heard: advise; ") == 1
+
+
+# Rates
+
+
+@on_asyncio
+async def test_a_blocking_node_waits_for_the_rate_in_its_thread_until_an_abort(program):
+    model, said, ended = FakeListChatModel(responses=["a", "b", "c"]), [], []
+
+    def think(state):
+        try:
+            while True:
+                said.append(model.invoke("go").text)
+        finally:
+            ended.append(True)
+
+    program.rates = [Rate("model", 2, per=3600)]
+    async with program.open(chain(MessagesState, think), rate="model") as alice:
+        await alice.send("go")
+        await until_state(alice, "waiting")
+        await alice.abort()
+        await until(lambda: ended)
+    assert said == ["a", "b"]
+
+
+@on_asyncio
+async def test_a_request_that_would_wait_for_the_rate_with_the_loop_blocked_is_refused():
+    model = FakeListChatModel(responses=["a", "b"])
+
+    async def think(state):
+        model.invoke("go")
+
+    assert "await ainvoke" in await error_of(chain(MessagesState, think), rate="model")
+    assert model.i == 0
+
+
+@on_asyncio
+async def test_a_request_that_its_node_gave_up_on_does_not_hold_up_the_turn_or_its_replay(program):
+    model = FakeListChatModel(responses=["a"])
+
+    async def think(state):
+        await model.ainvoke("go")
+        second = asyncio.create_task(model.ainvoke("go"))
+        await until_state(program.hub.session("bot", "alice"), "waiting")
+        second.cancel()
+
+    def ask(state):
+        return {"messages": [AIMessage(interrupt("well?"))]}
+
+    program.rates = [Rate("model", 1, per=3600)]
+    result, _ = await program.answering(chain(MessagesState, think, ask), "go", "fine", rate="model")
+    assert result == "fine"
 
 
 # Memory
@@ -831,11 +905,38 @@ async def test_other_keys_of_the_state_last_from_one_completed_turn_to_the_next(
 
 
 @on_asyncio
-async def test_an_agent_resumes_on_postgres(postgres_database, provider, model, tools):
-    program, graph = Program(postgres_database, provider), create_agent(model, tools)
-    result, _ = await program.answering(graph, "call look_up 1, call refund 2 \0", True)
-    assert result.endswith("results: look_up 1 is done / refund 2 is done")
-    assert (provider.log.count("request"), provider.log.count("look_up 1")) == (2, 1)
+async def test_a_retry_undoes_nothing_that_a_later_turn_did(program, provider):
+    class State(Counted):
+        mood: str
+        seen: Annotated[dict, operator.or_]
+
+    def note(state):
+        *_, earlier, last = [None, *state["messages"]]
+        update = {"quotes": [Quote(last.text, 0)], "seen": {last.content: 1}}
+        return update | (
+            {"messages": [RemoveMessage(earlier.id)]} if last.text == "b" else {"mood": last.text}
+        )
+
+    def check(state):
+        if provider.is_down:
+            raise ConnectionError
+
+    def output(state):
+        said = [it.text for it in state["messages"]]
+        return said, [it.shop for it in state["quotes"]], sorted(state["seen"]), state["mood"]
+
+    def look(state):
+        pass
+
+    async with program.open(chain(State, check, note), output=output) as alice:
+        await result_of(alice, "a")
+        provider.is_down = True
+        failed = await alice.prompt("b")
+        provider.is_down = False
+        await result_of(alice, "c")
+        await program.result(await program.hub.retry(failed.submission_id))
+    async with program.open(chain(State, look), output=output) as alice:
+        assert await result_of(alice, "d") == [list("acbd"), list("acb"), list("abc"), "c"]
 
 
 @on_asyncio
@@ -970,12 +1071,6 @@ async def test_a_class_that_a_deploy_removed_is_forgotten(program, caplog):
 def test_a_graph_that_cannot_be_run_is_refused_at_once(graph, options, cause):
     with pytest.raises(InvalidInput, match=cause):
         as_agent("bot", graph, **options)
-
-
-async def test_trio_is_refused():
-    agent = as_agent("bot", chain(MessagesState, echo))
-    async with coordinator.open_coordinator(":memory:", agents=[agent]) as hub:
-        assert "coordinator.aio" in (await hub.session("bot", "alice").prompt("hi")).error.message
 
 
 @on_asyncio

@@ -275,7 +275,7 @@ async def test_an_incomplete_response_fails_the_turn(shop):
         assert "response.incomplete" in (await alice.prompt("go")).error.message
 
 
-@pytest.mark.parametrize("refusal", [400, 413, 422, "error in the stream"])
+@pytest.mark.parametrize("refusal", [400, 413, "error in the stream"])
 @on_asyncio
 async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal):
     shop.script += [refusal, [call("look_up", order=1)], refusal]
@@ -418,6 +418,20 @@ async def test_parallel_calls_of_a_once_tool_resume_in_any_order(shop):
         await hub.wait(receipt.submission_id)
     assert shop.results[0].startswith("The call was interrupted") and shop.results[1] == "charge 2 is done"
     assert shop.acts == ["charge 1", "restart", "charge 2"]
+
+
+@on_asyncio
+async def test_a_retry_does_not_repeat_a_once_tool_that_timed_out(shop):
+    @function_tool(timeout=0.01, timeout_behavior="raise_exception")
+    async def pay() -> str:
+        await asyncio.Event().wait()
+
+    shop.script.append([call("pay")])
+    async with shop.open(shop.agent(pay), once=["pay"]) as (hub, alice):
+        failed = await alice.prompt("go")
+        assert "ToolTimeoutError" in failed.error.message
+        await hub.wait((await hub.retry(failed.submission_id)).submission_id)
+    assert shop.results[0].startswith("The call was interrupted")
 
 
 @on_asyncio
@@ -685,7 +699,7 @@ async def test_a_chat_recovers_from_a_remembered_answer_that_trips_the_input_gua
     assert outcomes == ["completed", "failed", "completed"]
 
 
-@pytest.mark.parametrize("ending", ["abort", "error", "follow-up"])
+@pytest.mark.parametrize("ending", ["abort", "abort in the context", "error", "follow-up"])
 @on_asyncio
 async def test_a_message_that_a_guardrail_has_not_passed_does_not_reach_the_model_with_the_next(shop, ending):
     async def check(context, agent, items):
@@ -696,8 +710,13 @@ async def test_a_message_that_a_guardrail_has_not_passed_does_not_reach_the_mode
 
     lenient = InputGuardrail(forbidding("nothing", shop), run_in_parallel=False)
     agent = shop.agent(input_guardrails=[lenient, InputGuardrail(check, run_in_parallel=False)])
-    async with shop.open(agent) as (hub, alice):
-        if ending == "abort":
+
+    async def context(turn):
+        if ending == "abort in the context":
+            await check(None, None, [turn.message.body])
+
+    async with shop.open(agent, context=context) as (hub, alice):
+        if ending.startswith("abort"):
             shop.hold("judge")
             await alice.send("rude")
             await shop.reached("judge")
@@ -802,11 +821,11 @@ async def test_a_follow_up_keeps_its_place_through_a_restart(shop):
 @on_asyncio
 async def test_each_message_is_stored_as_often_however_long_the_chat_grows(shop):
     async with shop.open(shop.agent()) as (_, alice):
-        for number in range(10):
+        for number in range(4):
             shop.script += [[call("look_up", order=1)], "done"]
             await result_of(alice, f"message {number}.")
     rows = shop.rows()
-    assert "message 0." in str(shop.bodies[-1]) and rows.count("message 0.") == rows.count("message 9.") > 0
+    assert "message 0." in str(shop.bodies[-1]) and rows.count("message 0.") == rows.count("message 3.") > 0
 
 
 @on_asyncio

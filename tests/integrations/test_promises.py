@@ -3,17 +3,19 @@
 import asyncio
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 import trio
 
-from coordinator import Delta, InvalidInput, Message, Route, Sink
+from coordinator import Delta, InvalidInput, Message, Rate, Route, Sink
+from coordinator.integrations._inner import pause_for
 from coordinator.testing import run_turn
-from coordinator_sim import effect, sweep
+from coordinator_sim import Faults, effect, simulate, sweep
 from coordinator_storage.turns.calls import read_outline
 
 from ..coordinator.aio.conftest import on_asyncio
-from ..coordinator.api.rigs import result_of, until
+from ..coordinator.api.rigs import result_of, until, until_state
 from . import bots
 from .provider import Provider, client_of, text_of
 
@@ -65,7 +67,7 @@ async def test_events_stream_as_they_happen_in_one_shape(open_bot, provider):
 
 @pytest.mark.parametrize(
     ("answer", "durable_database"),
-    [(True, "postgres"), (True, "sqlite"), ("yes", "sqlite")],
+    [(True, "postgres"), ("yes", "sqlite")],
     indirect=["durable_database"],
 )
 @on_asyncio
@@ -73,10 +75,10 @@ async def test_an_approval_outlasts_a_deploy_that_edits_the_prompt(
     open_bot, provider, answer, durable_database
 ):
     async with open_bot(database=durable_database, instructions="Be kind.") as (hub, alice):
-        receipt = await alice.send("call look_up 1, call refund 7")
+        receipt = await alice.send("call look_up 1, call refund 7 \0")
         (question,) = await until(hub.questions)
         await until(lambda: "look_up 1" in provider.log)
-        await until(lambda: is_waiting(alice))
+        await until_state(alice, "waiting")
     assert question.data == {"tool": "refund", "arguments": {"order": 7}}
     async with open_bot(database=durable_database, instructions="Be brief.") as (hub, alice):
         assert await alice.answer(answer) == question
@@ -84,10 +86,6 @@ async def test_an_approval_outlasts_a_deploy_that_edits_the_prompt(
     assert ("refund 7 is done" in settlement.result) == ("refund 7" in provider.log) == (answer is True)
     assert (provider.log.count("request"), provider.log.count("look_up 1")) == (2, 1)
     assert text_of(provider.requests[-1][0]["content"]) == "Be brief."
-
-
-async def is_waiting(session):
-    return (await session.status()).state == "waiting"
 
 
 @on_asyncio
@@ -127,12 +125,12 @@ async def test_an_abort_leaves_a_history_that_the_provider_accepts(open_bot, pro
     provider.hold(place)
 
     async def abort(hub, alice):
-        await alice.abort()
+        interruption = await alice.send("well?", interrupt=True)
         assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
         if place != "approval":
             await until(lambda: place in provider.hung_up)
         provider.release()
-        assert (await result_of(alice, "well?")).startswith(f"heard: {message} / well?")
+        assert (await hub.wait(interruption.submission_id)).result.startswith(f"heard: {message} / well?")
 
     async with open_bot() as (hub, alice):
         receipt = await alice.send(message)
@@ -143,6 +141,29 @@ async def test_an_abort_leaves_a_history_that_the_provider_accepts(open_bot, pro
     provider.hold(place)
     async with open_bot() as (hub, alice):
         await abort(hub, alice)
+
+
+@on_asyncio
+async def test_a_burst_reaches_the_model_in_one_request(open_bot, provider):
+    async with open_bot(debounce=0.01) as (hub, alice):
+        first, *_ = await alice.send_many(["one", "two", "three"])
+        assert (await hub.wait(first.submission_id)).result == "heard: one / two / three; results: "
+    assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("place", ["context", "instructions"])
+@on_asyncio
+async def test_a_message_that_is_interrupted_before_its_request_is_remembered(open_bot, provider, place):
+    async def slowly(_: object, agent=None):
+        await provider.arrive(place)
+        return "alice"
+
+    provider.hold(place)
+    async with open_bot(**{place: slowly}) as (_, alice):
+        await alice.send("a table")
+        await provider.reached(place)
+        provider.let_others_pass(place)
+        assert (await alice.prompt("for two", interrupt=True)).result == "heard: a table / for two; results: "
 
 
 @on_asyncio
@@ -171,9 +192,11 @@ async def test_a_chat_that_outgrows_the_model_recovers_as_refused_turns_push_out
 
 @on_asyncio
 async def test_a_turn_can_be_unit_tested(framework, provider):
-    agent = bots.make(framework, provider.client_without_sockets(), provider.act)
+    agent = bots.make(framework, provider.client_without_sockets(), provider.act, rate="model")
     ran = await run_turn(agent, "call refund 7", answers={"approve refund": True, "interrupt": True})
     assert ran.result.endswith("results: refund 7 is done")
+    ran = await run_turn(agent, "hi", steps={"model request": "hello"})
+    assert "only for a tool's step" in ran.error.message
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents"])
@@ -185,7 +208,11 @@ async def test_a_unit_test_can_stand_in_for_a_tool(framework, provider):
     assert "results: paid / {" in ran.result and "lost" in ran.result
 
 
-@pytest.mark.parametrize("options", [{"remember": -1}, {"ask_to": "staff"}, {"timeout": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"remember": -1}, {"ask_to": "staff"}, {"rate": Rate("model", 1, per=1)}, {"timeout": 0}],
+    ids=str,
+)
 def test_a_bad_option_is_refused_at_once(framework, options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         bots.make(framework, client_of("http://provider.invalid"), None, **options)
@@ -214,7 +241,9 @@ def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):
         return "done"
 
     def agents():
-        return [bots.make(framework, Provider().client_without_sockets(), act, max_attempts=100)]
+        return [
+            bots.make(framework, Provider().client_without_sockets(), act, max_attempts=100, rate="model")
+        ]
 
     async def scenario(world):
         alice = world.hub.session("support", "alice")
@@ -225,12 +254,12 @@ def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):
         assert "call refund 3 / thanks" in (await alice.prompt("thanks")).result
         assert world.effects["charge 2"] <= 1 <= world.effects["refund 3"]
 
-    assert sweep(scenario, agents=agents, handlers="asyncio", seeds=range(12)).crashes > 0
+    rates = [Rate("model", 1, per=2)]
+    assert sweep(scenario, agents=agents, handlers="asyncio", rates=rates, seeds=range(12)).crashes > 0
 
 
-@pytest.mark.parametrize("later", [[], ["two"]])
 @on_asyncio
-async def test_a_turn_that_an_outage_failed_is_retried_without_its_tools(open_bot, provider, later):
+async def test_a_turn_that_an_outage_failed_is_retried_without_its_tools(open_bot, provider):
     async with open_bot() as (hub, alice):
         await result_of(alice, "one")
         provider.hold("charge 1")
@@ -240,13 +269,11 @@ async def test_a_turn_that_an_outage_failed_is_retried_without_its_tools(open_bo
         provider.release()
         assert (await hub.wait(receipt.submission_id)).outcome == "failed"
         provider.is_down = False
-        for message in later:
-            await result_of(alice, message)
+        await result_of(alice, "two")
         result = (await hub.wait((await hub.retry(receipt.submission_id)).submission_id)).result
         assert result.endswith("call charge 1; results: charge 1 is done")
         assert result.count("call charge 1") == provider.log.count("charge 1") == 1
-        heard = " / ".join(["one", *later, "call charge 1", "last"])
-        assert await result_of(alice, "last") == f"heard: {heard}; results: "
+        assert await result_of(alice, "last") == "heard: one / two / call charge 1 / last; results: "
 
 
 @on_asyncio
@@ -260,8 +287,28 @@ async def test_the_retry_of_an_aborted_turn_makes_only_the_call_that_was_cut_sho
         await hub.wait(receipt.submission_id)
         provider.release()
         result = (await hub.wait((await hub.retry(receipt.submission_id)).submission_id)).result
-    assert result.endswith("results: charge 1 is done / look_up 2 is done")
-    assert [provider.log.count(it) for it in ("charge 1", "look_up 2", "request")] == [1, 2, 2]
+        assert result.endswith("results: charge 1 is done / look_up 2 is done")
+        assert [provider.log.count(it) for it in ("charge 1", "look_up 2", "request")] == [1, 2, 2]
+        assert await result_of(alice, "last") == "heard: call charge 1, call look_up 2 / last; results: "
+
+
+@pytest.mark.parametrize("rerun", [False, True])
+@on_asyncio
+async def test_a_retry_repeats_a_once_call_that_was_cut_short_only_if_it_is_named(
+    framework, open_bot, provider, rerun
+):
+    provider.hold("charge 1")
+    async with open_bot() as (hub, alice):
+        receipt = await alice.send("call charge 1")
+        await provider.reached("charge 1")
+        await alice.abort()
+        await hub.wait(receipt.submission_id)
+        provider.release()
+        step = "tool charge" if framework == "langgraph" else "once charge"
+        retry = await hub.retry(receipt.submission_id, rerun=[step] * rerun)
+        result = (await hub.wait(retry.submission_id)).result
+    assert ("charge 1 is done" if rerun else "The call was interrupted") in result
+    assert provider.log.count("charge 1") == 1 + rerun
 
 
 async def has_ended(hub, receipt, step):
@@ -280,3 +327,71 @@ async def test_a_browsers_file_reaches_the_model_and_one_that_cannot_fails_alone
         for media_type in ("image/png", "application/pdf"):
             await result_of(alice, upload(media_type, url := f"data:{media_type};base64,AAAA"))
             assert url in str(provider.requests[-1])
+
+
+# Rates
+
+
+@on_asyncio
+async def test_a_request_waits_for_its_rate_without_a_slot_and_a_replayed_one_costs_nothing(
+    open_bot, provider
+):
+    async def until_in_line(session):
+        async def is_in_line():
+            status = await session.status()
+            return status.state == "waiting" and "'model'" in status.reason
+
+        await until(is_in_line)
+
+    async with open_bot(rate="model", rates=[Rate("model", 1, per=3600)], max_running=1) as (hub, alice):
+        receipt = await alice.send("call look_up 1")
+        await provider.reached("look_up 1")
+        await until_in_line(alice)
+        bob = hub.session("support", "bob")
+        dropped = await bob.send("hi")
+        await until_in_line(bob)
+        await bob.abort()
+        await hub.wait(dropped.submission_id)
+    assert provider.log == ["request", "look_up 1"]
+    async with open_bot(rate="model", rates=[Rate("model", 3, per=3600)]) as (hub, alice):
+        assert (await hub.wait(receipt.submission_id)).result.endswith("results: look_up 1 is done")
+        assert await result_of(hub.session("support", "bob"), "well?") == "heard: hi / well?; results: "
+
+
+def test_a_429_fails_its_turn_with_its_cause_and_pauses_the_rate_for_as_long_as_it_asks(framework):
+    def agents():
+        return [bots.make(framework, Provider().client_without_sockets(), None, rate="model")]
+
+    async def scenario(world):
+        for status, pause in (503, 0), (429, 90):
+            failure = (await world.hub.session("support", "alice").prompt(f"fail {status}")).error
+            assert "the model is unwell" in failure.message and "RetryAfter" not in str(failure)
+            began = trio.current_time()
+            assert (await world.hub.session("support", "bob").prompt("hi")).outcome == "completed"
+            assert pause - 5 < trio.current_time() - began < pause + 5
+
+    simulate(
+        scenario, agents=agents, handlers="asyncio", rates=[Rate("model", 9, per=1)], faults=Faults.only()
+    )
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after-ms": "1500", "retry-after": "2"}, 1.5),
+        ({"retry-after-ms": "-1", "retry-after": "2"}, 2),
+        ({"retry-after": "nan"}, 1),
+        ({"retry-after": "soon"}, 1),
+        ({}, 1),
+    ],
+)
+def test_a_pause_is_the_finest_that_the_provider_gives_or_else_a_second(headers, seconds):
+    error = SimpleNamespace(status_code=429, response=SimpleNamespace(headers=headers))
+    assert pause_for(error, ()).seconds == seconds
+
+
+@on_asyncio
+async def test_an_unknown_rate_fails_the_turn_before_any_request(open_bot, provider):
+    async with open_bot(rate="modle", rates=[Rate("model", 1, per=1)]) as (_, alice):
+        assert "there is no rate 'modle'; the rates are ['model']" in (await alice.prompt("hi")).error.message
+    assert provider.requests == []

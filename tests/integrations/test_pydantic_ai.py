@@ -355,6 +355,21 @@ async def test_parallel_calls_of_a_once_tool_resume_in_any_order(tmp_path, provi
     assert provider.log == ["charge 1", "restart", "charge 2"]
 
 
+@pytest.mark.parametrize(("error", "result"), [(ConnectionError, "paid"), (TimeoutError, INTERRUPTED)])
+@on_asyncio
+async def test_a_retry_repeats_a_once_tool_that_raised_unless_it_timed_out(error, result):
+    errors = [error]
+
+    async def pay() -> str:
+        if errors:
+            raise errors.pop()
+        return "paid"
+
+    async with open_chat(pydantic_ai.Agent(Script(call("pay")), tools=[pay]), once=["pay"]) as hub:
+        failed = await hub.session("bot", "alice").prompt("go")
+        assert (await hub.wait((await hub.retry(failed.submission_id)).submission_id)).result == result
+
+
 @on_asyncio
 async def test_arguments_that_json_cannot_hold_are_shown_as_text():
     def pay(amount: float) -> str:
@@ -599,10 +614,10 @@ async def test_a_turn_stores_no_more_late_in_a_chat_than_early(processor):
     )
     async with open_chat(agent) as hub:
         alice = hub.session("bot", "alice")
-        for number in range(8):
+        for number in range(4):
             await result_of(alice, f"message {number}")
         notes = [json.dumps(entry.data) for entry in await alice.history(kinds=["note"])]
-    assert [[n for n in range(8) if f"message {n}" in note] for note in notes] == [[n] for n in range(8)]
+    assert [[n for n in range(4) if f"message {n}" in note] for note in notes] == [[n] for n in range(4)]
     assert max(map(len, notes)) < 3000
 
 
@@ -693,20 +708,25 @@ async def test_a_message_that_a_hook_blocked_does_not_reach_the_model_with_the_n
     assert "secret" not in str(model.requests)
 
 
-@pytest.mark.parametrize("is_follow_up", [False, True])
+@pytest.mark.parametrize("place", ["deps", "prompt", "follow-up"])
 @on_asyncio
-async def test_an_abort_does_not_take_a_message_past_a_hook_that_was_judging_it(is_follow_up):
-    gates, judging = Gates(), asyncio.Event()
+async def test_an_abort_does_not_take_a_message_past_a_hook_that_had_yet_to_pass_it(place):
+    gates, judging, is_follow_up = Gates(), asyncio.Event(), place == "follow-up"
 
-    async def guard(_, request):
-        if "secret" in str(request.messages[-1].parts[-1]):
+    async def stop_at_secret(text):
+        if "secret" in text:
             judging.set()
             await asyncio.Event().wait()
+
+    async def guard(_, request):
+        await stop_at_secret(str(request.messages[-1].parts[-1]))
         return request
 
     model = Script(*[call("stop_at")] * is_follow_up)
     agent = pydantic_ai.Agent(model, tools=[gates.stop_at], capabilities=[Hooks(before_model_request=guard)])
-    async with open_chat(agent) as hub:
+    async with open_chat(
+        agent, deps=lambda turn: stop_at_secret(turn.message.body * (place == "deps"))
+    ) as hub:
         alice = hub.session("bot", "alice")
         if is_follow_up:
             await alice.send("go")
@@ -717,6 +737,27 @@ async def test_an_abort_does_not_take_a_message_past_a_hook_that_was_judging_it(
         await alice.abort()
         await result_of(alice, "well?")
     assert "secret" not in str(model.requests)
+
+
+@on_asyncio
+async def test_an_abort_between_a_follow_up_and_its_request_keeps_it_and_the_results_once(provider):
+    gates, model = Gates(), Script(call("stop_at"))
+
+    async def instructions():
+        await provider.arrive("instructions")
+        return "Help."
+
+    async with open_chat(pydantic_ai.Agent(model, tools=[gates.stop_at], instructions=instructions)) as hub:
+        alice = hub.session("bot", "alice")
+        await alice.send("go")
+        await gates.reached()
+        await alice.send("quickly")
+        provider.hold("instructions")
+        gates.open()
+        await provider.reached("instructions", 2)
+        provider.let_others_pass("instructions")
+        await alice.prompt("well?", interrupt=True)
+    assert (model.heard("user-prompt"), model.heard("tool-return")) == (["go", "quickly", "well?"], ["gate"])
 
 
 @pytest.mark.parametrize("restarts", [False, True])

@@ -63,7 +63,7 @@ class Engine:
         report = EngineRun("run", "")
 
         async def handler(turn):
-            with running(Run.begin(Watched(turn, report, save), Options((), 0, None))):
+            with running(Run.begin(Watched(turn, report, save), Options((), 0, None, None))):
                 try:
                     report.output = (await self._agent.run(turn.message.body)).output
                 except Exception as error:

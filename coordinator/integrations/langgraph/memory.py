@@ -6,6 +6,9 @@ All else in the last checkpoint goes into `turn.state`, where it replaces what w
 A graph may also remove or rewrite earlier messages, as a summary does. Its note then has a *splice*, which
 counts back from the end of the chat. That stays true as turns are forgotten at the other end, and the splice
 is forgotten with the last message that it replaced.
+
+A retry goes on from the failed turn's checkpoints, which know nothing of later turns. So it leaves only what
+it has changed, on top of what those left.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +19,7 @@ import attrs
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.base import empty_checkpoint
 
-from coordinator_storage.values import Json, dumps
+from coordinator_storage.values import ABSENT, Json, dumps
 
 from ... import ReplayMismatch, Turn
 from .. import _shared
@@ -35,17 +38,22 @@ class Memory:
     messages: list[Json]
     checkpoints: dict[str, Json]
     """By namespace. A subgraph has one if it was compiled with `checkpointer=True`."""
+    is_behind: bool
+    """Whether the chat has gone on since `messages`."""
 
     @classmethod
     async def recall(cls, turn: Turn, options: _shared.Options, codec: Codec) -> "Memory":
         messages: list[Json] = []
         # The checkpoints that a retry inherits refer to the messages that were recalled then.
-        for item in await _shared.recall(turn, options, KEY, as_at_first=True):
+        items = await _shared.recall(turn, options, KEY, as_at_first=True)
+        is_behind = turn.retry_of is not None and items != await _shared.recall(turn, options, KEY)
+        for item in items:
             if not (isinstance(item, dict) and item.get("$") == ":splice"):
                 messages.append(item)
             elif (end := len(messages) - item["back"]) > 0 or (end == 0 and not item["drop"]):
                 messages[max(end - item["drop"], 0) : end] = item["add"]
-        return cls(turn, options, codec, messages, turn.state.get(KEY, {}) if options.remember else {})
+        checkpoints = turn.state.get(KEY, {}) if options.remember else {}
+        return cls(turn, options, codec, messages, checkpoints, is_behind)
 
     def seeds(self, has_messages: bool) -> dict[str, Json]:
         """The checkpoint that each namespace begins with."""
@@ -72,7 +80,9 @@ class Memory:
         return True
 
     def keep_messages(self, messages: list[Json], results: Mapping[str, ToolMessage]) -> None:
-        changes = list(_changes(self.messages, self._paired(messages, results)))
+        messages = self._paired(messages, results)
+        # A splice counts back from the end, so in a chat that has gone on it would hit other messages.
+        changes = _added(self.messages, messages) if self.is_behind else [*_changes(self.messages, messages)]
         # A turn that leaves nothing still counts, or a chat that is too long for the model would stay so.
         _shared.remember(self.turn, self.options, KEY, changes or [_splice(0, 0, [])])
 
@@ -84,6 +94,12 @@ class Memory:
         ):
             kept.pop()
         return kept
+
+    def rebase(self, namespace: str, first: Json, last: Json) -> None:
+        """Put in a retry's `last` checkpoint what later turns have changed since its `first`."""
+        if (present := self.checkpoints.get(namespace)) is not None:
+            last["channel_values"] = _merged(*(it["channel_values"] for it in (first, last, present)))
+            last["channel_versions"] = {**present["channel_versions"], **last["channel_versions"]}
 
     def keep_checkpoints(self, checkpoints: dict[str, Json], has_messages: bool) -> None:
         if self.options.remember:
@@ -123,6 +139,29 @@ class Memory:
             paired.append(stored)
         end_calls()
         return paired
+
+
+def _merged(base: Json, ours: Json, theirs: Json) -> Json:
+    """What we added to a list or a dict joins what they added, and any other change replaces theirs."""
+    if ours == base or theirs == base:
+        return theirs if ours == base else ours
+    if base is ABSENT and isinstance(ours, list | dict):
+        base = type(ours)()
+    if all(isinstance(it, list) for it in (base, ours, theirs)) and ours[: len(base)] == base:
+        return theirs + ours[len(base) :]
+    if all(isinstance(it, dict) and "$" not in it for it in (base, ours, theirs)):
+        merged = {
+            key: _merged(*(it.get(key, ABSENT) for it in (base, ours, theirs))) for key in theirs | ours
+        }
+        return {key: value for key, value in merged.items() if value is not ABSENT}
+    return ours
+
+
+def _added(old: list[Json], new: list[Json]) -> list[Json]:
+    """The messages that follow the last of the old ones."""
+    if new[: len(old)] == old:
+        return new[len(old) :]
+    return new[max((n for n, message in enumerate(new, 1) if message in old), default=0) :]
 
 
 def _changes(old: list[Json], new: list[Json]) -> Iterator[Json]:

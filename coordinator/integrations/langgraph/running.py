@@ -9,6 +9,7 @@ is a task that writes to the log. It starts where the log ends, and starts afres
 | remember  | begun, with so many turns in mind                | recalls them, and takes follow-ups  |
 | changes   | made a checkpoint, or finished a task            | gives that to the saver             |
 | tool      | come to a call                                   | makes its step                      |
+| request   | come to a model's request, under a rate          | makes the step that has its permit  |
 | join      | the results of its calls, and more to do         | takes follow-ups                    |
 | ask       | stopped at interrupts                            | asks them all                       |
 | result    | ended                                            | returns                             |
@@ -36,9 +37,12 @@ from .._shared import (
     check_maker,
     converted,
     emit_text,
+    is_in_step,
     make,
+    remembering_if_cancelled,
     require_asyncio,
     text_of,
+    will_remember,
 )
 from .classes import find_classes
 from .codec import Codec, plain_json
@@ -46,7 +50,8 @@ from .events import ToolEvents
 from .graphs import Graph, adapt, check_can_resume, check_takes_a_message, subgraph_with_messages
 from .guard import OnceGuard, guarded, is_in_node
 from .log import Log, Record
-from .memory import Memory
+from .memory import KEY, Memory
+from .permits import Permits
 from .questions import ask_all
 from .saver import Saver, is_lasting
 from .tools import ToolCalls, running_calls
@@ -65,21 +70,37 @@ def as_agent(
     once: Collection[str] = (),
     remember: int = REMEMBERED_TURNS,
     ask_to: Route | None = None,
+    rate: str | None = None,
     **options: Any,
 ) -> Agent:
-    """An agent whose every turn is a `run` of the graph.
+    """An `Agent` for `coordinator.aio.open_coordinator`, which runs a compiled graph or an `@entrypoint`.
 
-    Here `context` and `input` are functions of the turn. The other options are those of `Agent`.
+    Each message goes into `messages`, and the turn's result is the last message's text. No finished node,
+    task or call of a `ToolNode` runs again after a crash, and an `interrupt` waits for `session.answer`.
+
+    context: A function of the turn, plain or async, that makes the graph's context. It runs in each attempt.
+    input: Such a function for the graph's input, in place of the message.
+    output: A function from the graph's output to the turn's result.
+    types: The classes in the state that the graph's code does not mention.
+    once: The names of the tools that a crash must not repeat. The model is told of a call that was cut short.
+    remember: How many earlier turns the model sees.
+    ask_to: Where interrupts go, in place of the turn's `reply_to`.
+    rate: The name of a `Rate`. Each chat model request waits for room in it, and a 429 pauses it.
+
+    Other options, such as `timeout` and `debounce`, are those of `Agent`.
     """
     check_maker(context, "context")
     check_maker(input, "input")
-    plan = _plan(graph, output, types, Options(once, remember, ask_to))
+    plan = _plan(graph, output, types, Options(once, remember, ask_to, rate))
     if input is None:
         check_takes_a_message(graph)
 
     async def handler(turn: Turn) -> Json:
         require_asyncio("LangGraph")
-        return await Run(turn, plan, await make(input, turn), await make(context, guarded(turn))).run()
+        said = [_as_human(turn.message)] if plan.has_messages and input is None else []
+        with remembering_if_cancelled(turn, plan.options, KEY, lambda: plan.codec.encode(said)):
+            made = await make(input, turn), await make(context, guarded(turn))
+        return await Run(turn, plan, *made).run()
 
     return Agent(name, handler, **options)
 
@@ -95,15 +116,16 @@ async def run(
     once: Collection[str] = (),
     remember: int = REMEMBERED_TURNS,
     ask_to: Route | None = None,
+    rate: str | None = None,
 ) -> Json:
-    """Run a compiled graph or an `@entrypoint` to its end, and return its result as JSON.
+    """In a handler, run a compiled graph or an `@entrypoint` to its end, and return its result as JSON.
 
-    `input` takes the place of the turn's message, and `output(state)` of the last message's text. `types` are
-    classes in the state that the graph's code does not mention. `once` names the tools that a crash must not
-    repeat. The graph sees `remember` earlier turns, and its interrupts are questions, which go to `ask_to`.
+    `input`, or a string for its `messages`, replaces the turn's message, and then no follow-up joins.
+    `context` is the context itself. The other options are those of `as_agent`.
+    In a step or a tool, the run is no part of the chat: it has no memory, follow-ups or events of its own.
     """
     require_asyncio("LangGraph")
-    plan = _plan(graph, output, types, Options(once, remember, ask_to))
+    plan = _plan(graph, output, types, Options(once, remember, ask_to, rate).where_called(turn))
     return await Run(turn, plan, input, guarded(turn) if context is turn else context).run()
 
 
@@ -143,16 +165,18 @@ class Run:
             {"messages": [HumanMessage(input)]} if plan.has_messages and type(input) is str else input
         )
         self._context = context
-        self._takes_follow_ups = plan.has_messages and input is None
+        self._is_chat = not is_in_step(turn)
+        self._takes_follow_ups = self._is_chat and plan.has_messages and input is None
         self._root = turn.session.key, ""
         self._variables = contextvars.copy_context()
         self._log = Log(turn)
         self._saver = Saver(plan.codec, self._log.add)
         self._calls = ToolCalls(turn, self._log, plan.codec, plan.options.once, self._variables)
+        self._permits = Permits(turn, self._log, plan.options.rate, self._variables)
         self._graph: asyncio.Task[None] | None = None
         self._memory: Memory | None = None
         self._seed: Json = None
-        self._arrived = [_as_human(turn.message)] if self._takes_follow_ups else []
+        self._arrived = [_as_human(turn.message)] if plan.has_messages and input is None else []
         self._answers: dict[str, Json] = {}
         self._has_joined = False
 
@@ -166,8 +190,11 @@ class Run:
             raise
         await self._stop(is_refused=False)
         if self._memory is not None:
-            lasting = filter(is_lasting, self._saver.namespaces())
-            checkpoints = {it: self._saver.newest((self._root[0], it)) for it in lasting}
+            places = [(self._root[0], it) for it in self._saver.namespaces() if is_lasting(it)]
+            checkpoints = {place[1]: self._saver.newest(place) for place in places}
+            if self._turn.retry_of:
+                for place in places:
+                    self._memory.rebase(place[1], self._saver.first(place), checkpoints[place[1]])
             self._memory.keep_checkpoints(checkpoints, self._plan.has_messages)
         return result
 
@@ -175,7 +202,7 @@ class Run:
         async with aclosing(self._log.read(self._start)) as records:
             async for record in records:
                 if "result" in record:
-                    await self._calls.close()
+                    await self._end_steps()
                     return record["result"]
                 await self._apply(record)
         raise AssertionError("a log has no end but a result or a failure")
@@ -191,11 +218,13 @@ class Run:
             self._arrived += await self._take()
         elif "tool" in record:
             self._calls.open(*record["tool"])
+        elif "request" in record:
+            self._permits.open(record["request"])
         elif "join" in record and (messages := await self._take()):
             self._saver.join(self._root, self._plan.codec.encode(messages))
             self._has_joined = True
         elif "ask" in record:
-            await self._calls.close()
+            await self._end_steps()
             self._log.has_writer = False
             self._answers = await ask_all(self._turn, self._plan.options, record["ask"])
 
@@ -211,20 +240,21 @@ class Run:
     async def _take(self) -> list[HumanMessage]:
         return [*map(_as_human, await self._turn.take(_is_readable))] if self._takes_follow_ups else []
 
+    async def _end_steps(self, *, cancel: bool = False) -> None:
+        """The graph has stopped. Return once no step is left."""
+        if steps := [*self._permits.cancel(), *self._calls.close(cancel=cancel)]:
+            await asyncio.wait(steps)
+
     async def _stop(self, *, is_refused: bool) -> None:
         self._log.close()
         if self._graph is not None:
             self._graph.cancel()
         try:
-            await self._calls.close(cancel=True)
+            await self._end_steps(cancel=True)
             if self._graph is not None:
                 await asyncio.wait([self._graph])
         finally:
-            if (
-                self._plan.has_messages
-                and self._plan.options.remember
-                and self._turn.cancel_reason != "stopping"
-            ):
+            if self._plan.has_messages and will_remember(self._turn, self._plan.options):
                 await self._keep_messages(is_refused)
 
     async def _keep_messages(self, is_refused: bool) -> None:
@@ -281,7 +311,8 @@ class Run:
     async def _advance(self, graph: Graph) -> bool:
         """Return `False` if it stopped for follow-ups, which it reads from its checkpoint when it goes on."""
         self._has_joined, output, is_first, is_done = False, None, True, False
-        callbacks = [OnceGuard(self._plan.options.once), ToolEvents(self._turn)]
+        callbacks = [OnceGuard(self._plan.options.once), *self._permits.callbacks()]
+        callbacks += [ToolEvents(self._turn)] if self._is_chat else []
         events: Any = graph.astream(
             self._next_input(),
             {"configurable": {"thread_id": self._root[0]}, "callbacks": callbacks},
@@ -293,7 +324,7 @@ class Run:
         )
         async with aclosing(events):
             async for namespace, mode, data in events:
-                if mode == "messages" and isinstance(data[0], AIMessage):
+                if mode == "messages" and self._is_chat and isinstance(data[0], AIMessage):
                     emit_text(self._turn, str(data[0].text))
                 elif mode == "values" and not namespace:
                     output = data

@@ -143,6 +143,11 @@ class Saver(BaseCheckpointSaver[int]):
         """The checkpoint, with its `metadata` as one more key."""
         return self._content_of(self._saved_in(place)[0][1])
 
+    def first(self, place: Place) -> Json:
+        """The checkpoint that this turn began with there. In a retry, the seed may be newer."""
+        saved = [it for _, it in self._saved_in(place)]
+        return self._content_of(next((it for it in reversed(saved) if not it.is_seed), saved[0]))
+
     def begun_from(self, place: Place, id: str) -> list[str]:
         """The namespaces of the subgraphs that the tasks of that checkpoint have run."""
         children = (it for it in self.namespaces() if it and it.rpartition("|")[0] == place[1])

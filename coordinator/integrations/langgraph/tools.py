@@ -107,13 +107,13 @@ class ToolCalls:
             if namespace in ("", call.namespace) and not call.step.done():
                 call.requests.put_nowait(None)
 
-    async def close(self, *, cancel: bool = False) -> None:
-        """The graph has stopped. Return once no step is left."""
+    def close(self, *, cancel: bool) -> list[asyncio.Task[Json]]:
+        """The graph has stopped. Return the steps to wait for."""
         self.expect_no_more()
-        if steps := [call.step for call in self._calls.values() if not call.step.done()]:
-            for step in steps if cancel else ():
-                step.cancel()
-            await asyncio.wait(steps)
+        steps = [call.step for call in self._calls.values() if not call.step.done()]
+        for step in steps if cancel else ():
+            step.cancel()
+        return steps
 
     def results(self) -> dict[str, ToolMessage]:
         """By the id of the call, for a turn that ends before its graph has taken them in."""

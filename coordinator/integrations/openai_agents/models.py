@@ -29,6 +29,7 @@ from openai.types.responses import Response
 from coordinator_storage.values import Json
 
 from ... import StepFailed
+from .._inner import within_rate
 from .._shared import emit_text
 from .recording import Recording
 from .transcript import Transcript, is_readable, item_of
@@ -41,13 +42,16 @@ _FORWARDED = ("close", "get_default_model_settings", "get_live_input_mode", "get
 class Requests:
     """Those of one run, by whichever of its agents. They are made one at a time."""
 
-    def __init__(self, recording: Recording, transcript: Transcript, max_turns: int | None) -> None:
+    def __init__(
+        self, recording: Recording, transcript: Transcript, max_turns: int | None, rate: str | None
+    ) -> None:
         self.follow_ups: list[Json] = []
         """What the run was paused for."""
         self._recording = recording
         self._turn = recording.turn
         self._transcript = transcript
         self._max_turns = max_turns
+        self._rate = rate
         self._answered = 0
         self._failures = 0
         self._has_taken = False
@@ -96,8 +100,9 @@ class Requests:
             return ModelResponse([], Usage(), None, checkpoint_reason=FOLLOW_UP)
 
         async def request() -> Json:
+            ask = partial(self._ask, model, system_instructions, input, model_settings, *args, **kwargs)
             try:
-                return await self._ask(model, system_instructions, input, model_settings, *args, **kwargs)
+                return await within_rate(self._turn, self._rate, ask)
             except Exception as error:
                 self._cause = error
                 raise

@@ -60,20 +60,36 @@ def as_agent(
     once: Collection[str] = (),
     remember: int = REMEMBERED_TURNS,
     ask_to: Route | None = None,
+    rate: str | None = None,
     max_turns: int | None = _MAX_TURNS,
     run_config: RunConfig | None = None,
     **options: Any,
 ) -> Agent:
-    """An `Agent` that answers each message with `agent`. `context` is a function of the turn.
+    """An `Agent` for `coordinator.aio.open_coordinator`, which answers each message with the SDK's agent.
 
-    `max_turns` and `run_config` are those of the SDK's `Runner.run`, and further options are `Agent`'s.
+    A turn's result is the final output, as JSON. No finished model request or tool call is made again after
+    a crash, and a call that needs approval waits for `session.answer(True)`.
+
+    context: A function of the turn, plain or async, that makes a new context. It runs in each attempt.
+    once: The names of the tools that a crash must not repeat. The model is told of a call that was cut short.
+    remember: How many earlier turns the model sees.
+    ask_to: Where approvals go, in place of the turn's `reply_to`.
+    rate: The name of a `Rate`. Each model request waits for room in it, and a provider's 429 pauses it.
+    max_turns: The most model requests in a turn, or `None`.
+    run_config: As for the SDK's `Runner.run`.
+
+    Other options, such as `timeout` and `debounce`, are those of `Agent`.
     """
     _shared.check_maker(context, "context")
-    plan = _Plan(agent, Options(once, remember, ask_to), max_turns, run_config)
+    plan = _Plan(agent, Options(once, remember, ask_to, rate), max_turns, run_config)
 
     async def handler(turn: Turn) -> Json:
         _shared.require_asyncio("the OpenAI Agents SDK")
-        return await plan.run(turn, None, await _shared.make(context, turn))
+        messages = [item_of(turn.message)]
+        note = [] if plan.is_guarded else messages
+        with _shared.remembering_if_cancelled(turn, plan.options, _FRAMEWORK, lambda: note):
+            made = await _shared.make(context, turn)
+        return await plan.run(turn, messages, made)
 
     return Agent(name, handler, **options)
 
@@ -87,18 +103,18 @@ async def run(
     once: Collection[str] = (),
     remember: int = REMEMBERED_TURNS,
     ask_to: Route | None = None,
+    rate: str | None = None,
     max_turns: int | None = _MAX_TURNS,
     run_config: RunConfig | None = None,
 ) -> Json:
-    """Answer `prompt`, or else the turn's message, with `agent`, and return its final output as JSON.
+    """In a handler, answer `prompt`, or else the turn's message, and return the agent's final output as JSON.
 
+    `context` is the context itself. The other options are those of `as_agent`.
     In a step or a tool, the run is no part of the chat: it has no memory, follow-ups or events.
     """
     _shared.require_asyncio("the OpenAI Agents SDK")
-    options = Options(once, remember, ask_to)
-    if _shared.is_in_step(turn):
-        options = attrs.evolve(options, remember=0)
-    return await _Plan(agent, options, max_turns, run_config).run(turn, prompt, context)
+    plan = _Plan(agent, Options(once, remember, ask_to, rate).where_called(turn), max_turns, run_config)
+    return await plan.run(turn, _items_of(turn, prompt), context)
 
 
 @attrs.frozen
@@ -127,8 +143,11 @@ class _Plan:
                 "run_config.input_queue would be lost in a crash; send follow-ups to the session"
             )
 
-    async def run(self, turn: Turn, prompt: object, context: Any) -> Json:
-        messages = _items_of(turn, prompt)
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.agent.input_guardrails or (self.config and self.config.input_guardrails))
+
+    async def run(self, turn: Turn, messages: list[Json], context: Any) -> Json:
         async with AsyncExitStack() as stack:
             config = self.config or RunConfig()
             if self.config is None:
@@ -153,11 +172,12 @@ def _without_id(item: dict[str, Json]) -> Json:
 class _Run(RunHooks[Any]):
     def __init__(self, plan: _Plan, turn: Turn, context: Any, config: RunConfig) -> None:
         self._options = plan.options
+        self._is_guarded = plan.is_guarded
         self._turn = turn
         self._context = context
         self._transcript = Transcript()
         recording = Recording(turn, context)
-        self._requests = Requests(recording, self._transcript, plan.max_turns)
+        self._requests = Requests(recording, self._transcript, plan.max_turns, plan.options.rate)
         copies = Copies(recording, self._requests, plan.options.once, config)
         self._agent, self._config = copies.agent(plan.agent), copies.config
         self._guardrails = copies.guardrails
@@ -173,8 +193,9 @@ class _Run(RunHooks[Any]):
             _shared.remember(self._turn, self._options, _FRAMEWORK, self._transcript.items())
 
     def _forget_what_has_not_passed(self, error: BaseException) -> None:
-        is_guarded = self._agent.input_guardrails or self._config.input_guardrails
-        is_unjudged = self._guardrails.undecided or (is_guarded and self._transcript.has_unsent_messages)
+        is_unjudged = self._guardrails.undecided or (
+            self._is_guarded and self._transcript.has_unsent_messages
+        )
         if isinstance(error, InputGuardrailTripwireTriggered) or is_unjudged:
             self._transcript.forget_newest_messages()
         elif isinstance(error, OutputGuardrailTripwireTriggered):

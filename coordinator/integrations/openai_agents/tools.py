@@ -26,6 +26,7 @@ from agents import (
     ToolOriginType,
     ToolOutputGuardrail,
     ToolOutputGuardrailData,
+    ToolTimeoutError,
     Usage,
 )
 from agents.tool import get_function_tool_origin, invoke_function_tool
@@ -35,7 +36,8 @@ from openai.types.responses import ResponseFunctionToolCall
 from coordinator_storage.values import Json
 
 from ... import InvalidInput, ReplayMismatch, StaleAttempt
-from .._shared import INTERRUPTED, arguments_of, emit_tool_call, emit_tool_result, has_begun_before
+from .._inner import at_most_once
+from .._shared import arguments_of, emit_tool_call, emit_tool_result
 from .guardrails import Guardrails
 from .recording import Recording, Work, value_of
 from .values import Described, as_json, is_data, pack, unpack
@@ -75,8 +77,8 @@ class Tools:
 
         async def surround(work: Work) -> Json:
             recording.show(emit_tool_call, id, name, arguments_of(arguments))
-            is_repeat = self._once & {name, tool.name} and await has_begun_before(recording.turn)
-            record = INTERRUPTED if is_repeat else await work()
+            is_once = self._once & {name, tool.name}
+            record = await (at_most_once(recording.turn, name, work, ToolTimeoutError) if is_once else work())
             if not tool.tool_output_guardrails:  # Otherwise they say what watchers may see.
                 recording.show(emit_tool_result, id, name, as_json(value_of(record, read)))
             return record

@@ -6,6 +6,7 @@ result, and nothing stays that a provider or a hook may have refused, since ever
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic_ai.messages import (
     ModelMessage,
     ModelMessagesTypeAdapter,
     ModelRequest,
+    ModelRequestPart,
     ModelResponse,
     SystemPromptPart,
     ToolCallPart,
@@ -79,12 +81,18 @@ def load(stored: list[Json]) -> list[ModelMessage]:
     return ModelMessagesTypeAdapter.validate_json(json.dumps(stored))
 
 
-def dump(said: list[ModelMessage], is_suspect: bool) -> list[Json]:
-    """`is_suspect` says that what the model has not answered was refused, or might yet have been."""
+def dump(
+    said: list[ModelMessage], unsent: Sequence[str | Sequence[UserContent]], keeps_unanswered: bool
+) -> list[Json]:
+    """A run that was cut short may or may not have put the `unsent` prompts in `said`."""
     # A request that failed leaves an empty response, and a suspended one would have to be resumed.
     kept = [it for it in said if it.parts and it.state != "suspended"]
-    while is_suspect and kept and isinstance(kept[-1], ModelRequest):
+    unanswered: list[ModelRequestPart] = []
+    while (unsent or not keeps_unanswered) and kept and isinstance(last := kept[-1], ModelRequest):
+        unanswered[:0] = (part for part in last.parts if not isinstance(part, UserPromptPart))
         kept.pop()
+    if keeps_unanswered:
+        kept.append(ModelRequest([*unanswered, *map(UserPromptPart, unsent)]))
     kept = _with_every_result(
         [
             _with_unique_calls(it) if isinstance(it, ModelResponse) else _without_instructions(it)

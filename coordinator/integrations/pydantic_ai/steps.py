@@ -9,17 +9,21 @@ response.
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import attrs
 from pydantic_ai import durable_exec
 from pydantic_ai.durable_exec import DurableOperation, DurableOperationBackend
+from pydantic_ai.exceptions import ModelRateLimitError
+from pydantic_ai.messages import UserContent
 
 from coordinator_storage.turns.inheriting import FAILURE_AS_RESULT
 from coordinator_storage.values import Json
 
 from ... import InvalidInput, ReplayMismatch, StepFailed, Turn
-from .._shared import Options, is_in_step
+from .._inner import within_rate
+from .._shared import Options, is_in_step, no_stand_in
 from . import failures
 
 current_run: ContextVar["Run"] = ContextVar("current_run")
@@ -32,7 +36,7 @@ class StandIn(InvalidInput):
     """A step has returned what `run_turn` was given for it, and no record of ours."""
 
     def __init__(self, name: str, value: Json) -> None:
-        super().__init__(f"steps names {name!r}, but a value can stand in only for a tool's step")
+        super().__init__(no_stand_in(name))
         self.value = value
 
 
@@ -46,8 +50,8 @@ class Run:
     """The same in every attempt."""
     is_chat: bool
     """Otherwise a tool or a step has delegated to the agent, and what it says is not for the user."""
-    has_unsent_messages: bool = True
-    """The user's hooks may not have passed them yet."""
+    unsent: list[str | Sequence[UserContent]] = attrs.Factory(list)
+    """The prompt and follow-ups that no request has had. The user's hooks may not have passed them yet."""
     mismatch: ReplayMismatch | None = None
     """A hook may handle a tool's errors, but the run must not go on from this one."""
 
@@ -114,8 +118,9 @@ class _Bound:
 
         match operation.operation_id:
             case durable_exec.ModelRequestId():
-                run.has_unsent_messages = False
-                payload = await run.step("model", body)
+                run.unsent.clear()
+                request = partial(within_rate, run.turn, run.options.rate, body, ModelRateLimitError)
+                payload = await run.step("model", request)
             case durable_exec.ToolsetCallToolId():
                 payload = await run.step(f"tool {params.name}", body, params.ctx.tool_call_id)
             case durable_exec.ToolsetValidateToolArgumentsId():

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pydantic_ai import FunctionToolset, ModelRetry, RunContext, ToolReturn, WrapperToolset
@@ -22,7 +23,8 @@ from pydantic_ai.exceptions import ToolFailed
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from ... import InvalidInput
-from .._shared import INTERRUPTED, emit_tool_call, emit_tool_result, has_begun_before
+from .._inner import at_most_once
+from .._shared import emit_tool_call, emit_tool_result
 from .messages import to_json
 from .steps import StandIn, current_run
 
@@ -82,12 +84,8 @@ class Relay(FunctionToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         run, toolset, id = current_run.get(), _caller.get().wrapped, ctx.tool_call_id or ""
-
-        async def call() -> Any:
-            if name in run.options.once and await has_begun_before(run.turn):
-                return INTERRUPTED
-            return await toolset.call_tool(name, tool_args, ctx, tool)
-
+        plain = partial(toolset.call_tool, name, tool_args, ctx, tool)
+        call = partial(at_most_once, run.turn, name, plain) if name in run.options.once else plain
         if not run.is_chat:
             return await call()
         emit_tool_call(run.turn, id, name, to_json(tool_args, fallback=str))

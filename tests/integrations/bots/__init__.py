@@ -1,9 +1,10 @@
 """One shop assistant, written in each framework as its users would. Each module has
 
-    make(client, act, *, instructions=..., **options) -> Agent
+    make(client, act, *, instructions=..., context=..., **options) -> Agent
 
-which returns `as_agent("support", ...)` with those options. `client` is an `AsyncOpenAI`. Each tool takes
-an `order: int`, and returns `await act(its name, order)`:
+which returns `as_agent("support", ...)` with those options. `client` is an `AsyncOpenAI`, `instructions` may
+be an async function, and `context` makes the dependencies or the context. Each tool takes an `order: int`,
+and returns `await act(its name, order)`:
 
     look_up    is plain
     charge     is marked `once`

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import dynamic_prompt
 from langchain.tools import ToolRuntime, tool
 from langchain_openai import ChatOpenAI
 from langgraph.types import interrupt
@@ -52,8 +53,8 @@ def tools_of(act):
     return [look_up, charge, refund, whoami]
 
 
-def make(client, act, *, instructions="Be kind.", **options):
-    graph = create_agent(model_of(client), tools_of(act), system_prompt=instructions, context_schema=Customer)
-    return as_agent(
-        "support", graph, context=lambda turn: Customer(turn.session.id), once=["charge"], **options
-    )
+def make(client, act, *, instructions="Be kind.", context=lambda turn: Customer(turn.session.id), **options):
+    is_text = isinstance(instructions, str)
+    prompt = {"system_prompt": instructions} if is_text else {"middleware": [dynamic_prompt(instructions)]}
+    graph = create_agent(model_of(client), tools_of(act), context_schema=Customer, **prompt)
+    return as_agent("support", graph, context=context, once=["charge"], **options)

@@ -25,7 +25,7 @@ def tools_of(act):
     return [look_up, charge, refund, whoami]
 
 
-def make(client, act, *, instructions="Be kind.", **options):
+def make(client, act, *, instructions="Be kind.", context=lambda turn: turn.session.id, **options):
     model = OpenAIChatCompletionsModel("mock", client)
     agent = Agent("shop", instructions=instructions, model=model, tools=tools_of(act))
-    return as_agent("support", agent, context=lambda turn: turn.session.id, once=["charge"], **options)
+    return as_agent("support", agent, context=context, once=["charge"], **options)

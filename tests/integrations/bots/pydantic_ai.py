@@ -5,7 +5,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from coordinator.integrations.pydantic_ai import as_agent
 
 
-def make(client, act, *, instructions="Help.", **options):
+def make(client, act, *, instructions="Help.", context=lambda turn: turn.session.id, **options):
     model = OpenAIChatModel("mock", provider=OpenAIProvider(openai_client=client))
     agent = Agent(model, instructions=instructions, deps_type=str)
 
@@ -25,4 +25,4 @@ def make(client, act, *, instructions="Help.", **options):
     async def whoami(context: RunContext[str], order: int) -> str:
         return await act("whoami", context.deps)
 
-    return as_agent("support", agent, deps=lambda turn: turn.session.id, once=["charge"], **options)
+    return as_agent("support", agent, deps=context, once=["charge"], **options)
