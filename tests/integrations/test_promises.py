@@ -234,16 +234,15 @@ def test_a_missing_extra_names_the_command_that_installs_it(monkeypatch, package
     assert f"pip install 'session-coordinator[{package.replace('_', '-')}]'" in str(raised.value)
 
 
-def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):
+@pytest.mark.parametrize(("rate", "seeds"), [(None, range(6)), ("model", range(6, 12))])
+def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework, rate, seeds):
     async def act(tool, order):
         effect(f"{tool} {order}")
         await asyncio.sleep(order)
         return "done"
 
     def agents():
-        return [
-            bots.make(framework, Provider().client_without_sockets(), act, max_attempts=100, rate="model")
-        ]
+        return [bots.make(framework, Provider().client_without_sockets(), act, max_attempts=100, rate=rate)]
 
     async def scenario(world):
         alice = world.hub.session("support", "alice")
@@ -255,7 +254,7 @@ def test_no_simulated_crash_repeats_a_once_tool_or_loses_the_answer(framework):
         assert world.effects["charge 2"] <= 1 <= world.effects["refund 3"]
 
     rates = [Rate("model", 1, per=2)]
-    assert sweep(scenario, agents=agents, handlers="asyncio", rates=rates, seeds=range(12)).crashes > 0
+    assert sweep(scenario, agents=agents, handlers="asyncio", rates=rates, seeds=seeds).crashes > 0
 
 
 @on_asyncio
