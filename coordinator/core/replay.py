@@ -180,10 +180,10 @@ class Replay:
                 call.start_over()
         elif rival.kind != call.kind:
             raise ReplayMismatch(
-                f"{rival.path!r} was a {rival.kind} in an earlier attempt, and is now a {call.kind}"
+                f"{rival.in_words} was a {rival.kind} in an earlier attempt, and is now a {call.kind}"
             )
         elif call.kind == "ask" and self._reuses:
-            logger.warning("question %r of submission %r has changed, and is asked again", *_names(rival))
+            logger.warning("question %s of submission %r has changed, and is asked again", *_names(rival))
             call.frame.remove(rival.call_id)
             del self._calls[rival.call_id]
             self._claim(call, uses.first_free())
@@ -192,22 +192,22 @@ class Replay:
             pass
         elif once and may_be_anothers:
             raise ReplayMismatch(
-                f"{rival.path!r} had other arguments in an earlier attempt, and may be another task's call; "
-                "give each concurrent step with once=True a name of its own"
+                f"{rival.in_words} had other arguments in an earlier attempt, and may be another task's "
+                "call; give each concurrent step with once=True a name of its own"
             )
         elif call.kind != "sleep" and (call.kind != "step" or rival.status not in ("waiting", "expired")):
-            self._accept_change(rival, "%r of submission %r has other arguments now, and its record stands")
+            self._accept_change(rival, "%s of submission %r has other arguments now; its first result is used")
         return None
 
     def check_finished(self, frame: Frame) -> None:
         """The frame's code has returned."""
         if (record := frame.left_behind()) is not None:
-            self._accept_change(record, "%r of submission %r was made again with other arguments")
+            self._accept_change(record, "%s of submission %r was made again with other arguments")
 
     def _accept_change(self, record: CallRow, warning: str) -> None:
         if not self._reuses:
             raise ReplayMismatch(
-                f"{record.path!r} had other arguments in an earlier attempt; compute them from the "
+                f"{record.in_words} had other arguments in an earlier attempt; compute them from the "
                 "message or inside a step, or if a deploy changed them, let its result stand with "
                 'Agent(..., on_change="reuse")'
             )
@@ -270,4 +270,4 @@ class Replay:
 
 
 def _names(record: CallRow) -> tuple[str, str]:
-    return record.path, record.submission_id
+    return record.in_words, record.submission_id

@@ -52,8 +52,8 @@ class Asking:
             return self._typed.decode(record.result or "null", "its answer")
         except InvalidInput:  # Only the schema had judged it, or a deploy has changed the type.
             logger.warning(
-                "question %r of submission %r has an answer that its type refuses, and is asked again",
-                record.path,
+                "question %s of submission %r has an answer that its type refuses, and is asked again",
+                record.in_words,
                 record.submission_id,
             )
             return ABSENT

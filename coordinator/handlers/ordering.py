@@ -153,9 +153,9 @@ class Sequencer:
         await let_the_loop_settle()  # If the process was frozen, the handler's timers are due as well.
         if recorded is not None and not (stirred.done or self._attempt.replay.journal_uses):
             logger.warning(
-                "the replay of submission %r has not come to %r, so its calls may end in another order",
+                "the replay of submission %r has not come to %s, so its calls may end in another order",
                 recorded.submission_id,
-                recorded.path,
+                recorded.in_words,
             )
             self.give_up()
 

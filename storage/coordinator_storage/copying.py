@@ -37,6 +37,11 @@ async def copy_database(
     one commit: an interrupted copy leaves the target empty. `on_progress` gets the rows done and in all.
     A SQLite source is left in its format, and a Postgres one is migrated.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "copy_database runs under trio; in asyncio, "
+            "use asyncio.to_thread(trio.run, copy_database, source, target)"
+        )
     environment = environment or Environment()
     if ":memory:" in (source, target):
         raise InvalidInput('":memory:" keeps nothing; name a file or a postgresql:// URL')

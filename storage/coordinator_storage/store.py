@@ -90,6 +90,11 @@ async def open_store(
     environment: Environment | None = None,
 ) -> AsyncIterator[Store]:
     """Open a database as its one owner, or with `read_only` as a reader beside whoever owns it."""
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "open_store runs under trio; in asyncio, use it in an async function of its own, "
+            "and run that with asyncio.to_thread(trio.run, function)"
+        )
     environment = environment or Environment()
     async with open_backend(
         database, SCHEMA, environment, read_only=read_only, lock_timeout=lock_timeout, namespace=namespace

@@ -96,5 +96,5 @@ def test_a_salvage_that_the_host_asked_for_overrules_its_wording_but_never_its_o
     ledger = begin(tx)
     intent = ledger.salvage(tx, by="host")
     assert ledger.finalize(tx, "graph", "completed", "other words", [], 9) == intent
-    with pytest.raises(Conflict, match="salvaged as completed"):
+    with pytest.raises(Conflict, match="already finalized as completed"):
         ledger.finalize(tx, "single", "failed", intent.summary, ["of task"], 9)

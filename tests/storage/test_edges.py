@@ -1,10 +1,14 @@
-"""Odd names for a file, and for a column."""
+"""Odd names for a file, a column and a call, and the wrong loop."""
+
+import asyncio
 
 import pytest
+import trio
 
-from coordinator_storage import InvalidInput, Unavailable, open_store
+from coordinator_storage import InvalidInput, Unavailable, copy_database, open_store
 from coordinator_storage.journal import Query
 from coordinator_storage.submissions.tables import SUBMISSIONS
+from coordinator_storage.turns.calls import CallRow
 
 
 @pytest.mark.parametrize("name", ["file:bot.db?mode=ro", "bot#1%20.db"])
@@ -32,3 +36,35 @@ async def test_a_mistyped_column_is_an_error_and_not_a_string(tmp_path):
         journal = await store._source()
         with pytest.raises(KeyError, match="setled_at"):
             await journal.select(Query(SUBMISSIONS, [("setled_at", "is not", None)]))
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("model#1", "'model'"),
+        ("plan#1/a%2Fb#1#12", "'a/b#1' (use 12 of that name) inside step 'plan'"),
+        ("a\nb#1", r"'a\nb'"),
+    ],
+)
+def test_a_call_is_named_as_its_handler_named_it(path, words):
+    assert CallRow("submission", "call", "session", path, "step", "digest").in_words == words
+
+
+def test_under_asyncio_a_store_and_a_copy_say_how_to_run_them_and_that_works(tmp_path):
+    source, target = tmp_path / "bot.db", tmp_path / "copy.db"
+
+    async def create():
+        async with open_store(source):
+            pass
+
+    async def main():
+        with pytest.raises(RuntimeError, match=r"open_store runs under trio.*to_thread\(trio.run"):
+            await create()
+        with pytest.raises(RuntimeError, match=r"copy_database runs under trio.*to_thread\(trio.run"):
+            await copy_database(source, target)
+        assert not list(tmp_path.iterdir())
+        await asyncio.to_thread(trio.run, create)
+        await asyncio.to_thread(trio.run, copy_database, source, target)
+
+    asyncio.run(main())
+    assert target.exists()

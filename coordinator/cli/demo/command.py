@@ -142,7 +142,7 @@ async def _play(database: Path, pace: float, stage: Stage) -> None:
     stage.recorded = await read_recorded_steps(database)
     steps = sum(map(len, stage.recorded.values()))
     stage.say(f"the daemon died of signal {-exit_status}, holding leases that last an hour")
-    stage.say(f"the journal has {len(stage.recorded)} unfinished turns, and {steps} recorded steps")
+    stage.say(f"the database has {len(stage.recorded)} unfinished turns, and {steps} recorded steps")
     await trio.sleep(5 * pace)
     async with _open_daemon(database, pace, stage) as daemon:
         stage.announce(f"4. A new daemon (pid {daemon.process.pid}) opens the same file")
@@ -182,7 +182,7 @@ async def _run(database: Path, pace: float) -> bool:
         stage = Stage(progress)
         await _play(database, pace, stage)
     tally = await count_up(database, stage.acknowledged)
-    stage.announce("5. The tally, from the journal")
+    stage.announce("5. The tally, from the database")
     console.print(_tally_table(tally, stage))
     return tally.is_clean and not stage.repeated_steps
 

@@ -176,8 +176,8 @@ class DispatchLedger:
             differs["resources"] = list(publication_ids) != [it.publication_id for it in stored.resources]
         if self.row.salvaged_by and (names := [name for name in differs if differs[name]]):
             raise self._conflict(
-                f"was salvaged as {stored.outcome} before this call, which differs in {', '.join(names)}; "
-                "its target hears what was salvaged. Finalize right after the last commit, or before it"
+                f"was already finalized as {stored.outcome} from its committed publications, and this call "
+                f"differs in {', '.join(names)}; finalize right after the last commit, or before it"
             )
 
     def salvageable(self) -> list[CompletionResource]:

@@ -141,9 +141,9 @@ def _explain_wait(wait: CallRow, now: int) -> Report:
 
 
 def _explain_interruption(head: SubmissionRow, marker: MarkerRow | None, now: int) -> Report:
-    began = "left no marker" if marker is None else f"left its marker {span(now - marker.created_at)} ago"
+    began = "began" if marker is None else f"began {span(now - marker.created_at)} ago"
     if head.recovery_requested_at is not None:
-        return reason("interrupted", f"attempt {head.attempt_count} {began}, and was given up for recovery")
+        return reason("interrupted", f"attempt {head.attempt_count} {began}, and was reported interrupted")
     if head.lease_expires_at > now:
         return reason("interrupted", f"attempt {head.attempt_count} {began}, and its owner has gone")
     lapse = f"its lease lapsed {span(now - head.lease_expires_at)} ago: its owner is dead or frozen"
@@ -181,5 +181,5 @@ def explain_item(item: ItemRow, behind: str | None, now: int) -> tuple[str, str]
     waited = now - max(item.created_at, item.due_at, item.claimed_at or 0)
     if waited < _STALLED_DELIVERY_MS:
         return "due", f"it has been due for {span(waited)}"
-    cause = "" if item.sink is None else f", or sink {item.sink!r} is not registered, paused or saturated"
+    cause = "" if item.sink is None else f", or sink {item.sink!r} is not registered, paused or busy"
     return "stalled", f"it has been due for {span(waited)}: no owner is running{cause}"

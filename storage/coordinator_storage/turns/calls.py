@@ -99,6 +99,15 @@ class CallRow(Row):
     def use(self) -> int:
         return int(self.path.rpartition("#")[2])
 
+    @property
+    def in_words(self) -> str:
+        """The path for an error or a log, such as `'model' (use 2 of that name) inside step 'plan'`."""
+        parts = [part.rpartition("#") for part in reversed(self.path.split("/"))]
+        return " inside step ".join(
+            repr(unquote(name)) + ("" if use == "1" else f" (use {use} of that name)")
+            for name, _, use in parts
+        )
+
 
 class AnswerKeyRow(Row):
     """A key given to `session.answer`, and the question that it answered, if there was one."""

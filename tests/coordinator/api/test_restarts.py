@@ -429,7 +429,7 @@ async def test_with_reuse_a_changed_step_stands_with_a_warning(restarting, caplo
     assert effects == ["prompt 1"]
     (warning,) = [record for record in caplog.records if "other arguments" in record.getMessage()]
     assert warning.levelname == "WARNING"
-    assert "model" in warning.getMessage() and id in warning.getMessage()
+    assert warning.getMessage().startswith(f"'model' of submission {id!r} has other arguments")
 
 
 async def test_with_reuse_a_changed_question_is_asked_again_and_only_once(restarting):

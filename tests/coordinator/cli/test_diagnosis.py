@@ -1,5 +1,7 @@
 """Each cause of a silent chat is named."""
 
+import re
+
 import pytest
 import trio
 
@@ -80,12 +82,12 @@ async def test_a_killed_owner_shows_before_its_lease_has_lapsed_and_after(scene,
     assert (session["state"], status["owner"]["state"]) == ("interrupted", "absent")
     assert status["busy_sessions"] == {"interrupted": 1, "waiting": 4}
     assert codes(session) == ["interrupted", "no_owner", "backlog"]
-    assert "left its marker" in session["reasons"][0]["text"]
+    assert re.match(r"attempt 1 began \d+ \w+ ago, and its ", session["reasons"][0]["text"])
 
     damage(scene, "update submissions set attempt_count = 3; delete from markers")
     session, _ = await describe(scene, key("hang"), later=700)
     assert "suspect" in codes(session)
-    assert "left no marker" in session["reasons"][0]["text"]
+    assert session["reasons"][0]["text"].startswith("attempt 3 began, and its lease lapsed")
 
 
 async def test_what_is_overdue_points_at_the_owner_or_the_sink(scene):
