@@ -119,7 +119,9 @@ class Coordinator:
         """Forget an instance: abort its work, and remove its sessions, subagents, mail and replies.
 
         When it returns, their text is in none of SQLite's files. Once begun it is finished, after a crash
-        too. With a `key`, a repeat only waits for that, and spares what has been sent since.
+        too. With a `key`, a repeat only waits for that, and spares what has been sent since. `Busy` means
+        that a reader or a full disk keeps it from clearing the files, for now. A subagent's id raises
+        `InvalidInput`: erase the instance at the top of its tree.
         """
         agent = check_name(agent, "the agent's name", self.limits)
         id = check_name(id, "the instance's id", self.limits)
@@ -210,7 +212,11 @@ class Coordinator:
     async def retry(self, id: str, *, rerun: Collection[str] = ()) -> Receipt:
         """Queue a failed or aborted submission again, as a new one that begins with its finished calls.
 
-        A repeat gives the same receipt. An interrupted `once` step runs again only if `rerun` names it.
+        A repeat gives the same receipt. An interrupted `once` step runs again only if `rerun` has its name,
+        or its path as `coordinator show` prints it, such as "refund#2" for the second step of that name.
+
+        It raises `Busy` if the submission is unsettled, `Conflict` if it completed, and `NotFound` if it, or
+        a message or a result that it needs, has been deleted.
         """
         if isinstance(rerun, str) or not isinstance(rerun, Collection):
             raise InvalidInput('rerun must be a list of names, such as rerun=["refund"]')
@@ -267,7 +273,9 @@ class Coordinator:
     async def answer(self, question_id: str, value: Json, *, actor: dict[str, Json] | None = None) -> bool:
         """The first answer wins. Returns `True` for it and for a repeat of it, and `False` for any other.
 
-        An answer that is not of the type that the turn asked for raises `InvalidInput`, and changes nothing.
+        It is also `False` once the question has timed out or been withdrawn, and an unknown id raises
+        `NotFound`. An answer that is not of the type that the turn asked for raises `InvalidInput`, and
+        changes nothing. `actor` is stored, to say who answered.
         """
         answer = encode_answer(value, actor, self.limits)
         await checkpoint()

@@ -35,7 +35,13 @@ class Reset:
 
 @attrs.frozen(kw_only=True)
 class Outgoing:
-    """One item for a sink. Its `id` is the same at every delivery, so the receiver can drop repeats."""
+    """One item for a sink. Its `id` is the same at every delivery, so the receiver can drop repeats.
+
+    `route.target` says where it goes. For a "settlement", `data` is a dict with the turn's `outcome`,
+    `result` and `error`. For a "question", it has the `id` to answer, the `data` that was asked, and
+    `expires_at`. For a "post", it is what `turn.post` was given. `submission_id` and `session_key` are those
+    of the turn, and `attempt` counts the tries at this delivery, from 1.
+    """
 
     id: str
     route: Route
@@ -52,14 +58,21 @@ class Outgoing:
 
 @attrs.frozen(kw_only=True)
 class DeadItem(Outgoing):
-    """An item that is no longer tried. If its `reason` begins with "uncertain", it may have arrived."""
+    """An item that is no longer tried, since `dead_at` in epoch milliseconds.
+
+    If its `reason` begins with "uncertain", it may have arrived.
+    """
 
     reason: str
     dead_at: int
 
 
 class RetryAfter(Exception):
-    """Raised by a sink, to have its item tried again after `seconds`, or by a step, to pause its rate."""
+    """Raise it in a sink or a step, to say how many `seconds` must pass before the next try.
+
+    A sink's item is tried again then, any number of times, and `whole_sink` pauses all of that sink's routes.
+    A step is tried again only if it has `retries` left, but in any case its `rate`, if it has one, is paused.
+    """
 
     def __init__(self, seconds: float, *, whole_sink: bool = False) -> None:
         super().__init__(seconds)
@@ -68,7 +81,7 @@ class RetryAfter(Exception):
 
 
 class Undeliverable(Exception):
-    """Raised by a sink: this item can never be delivered."""
+    """Raise it in a sink to give its item up. `hub.outbox.dead()` then lists it, with this `reason`."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -88,7 +101,11 @@ class ScheduledRun:
 
 @attrs.frozen(kw_only=True)
 class Waiting:
-    """One durable wait. For an `ask`, `id` is the question's."""
+    """One durable wait of a turn. Times are epoch milliseconds, and `due_at` is `None` if it has no limit.
+
+    `kind` is "ask", "sleep", "call", "follow_up" for `take(wait=True)`, or "step" for one between two tries.
+    `name` is what the handler called it. For an "ask", `id` is the question's.
+    """
 
     kind: str
     name: str
@@ -99,7 +116,12 @@ class Waiting:
 
 @attrs.frozen(kw_only=True)
 class SessionStatus:
-    """What a session is doing. `reason` says in words why it is not running, if it has work."""
+    """What a session is doing. `reason` says in words why it is not running, if it has work.
+
+    `submission_id` is its oldest unsettled message, and `attempt` how often that one's handler has begun. The
+    state is "queued" before that turn starts, and "waiting" if it pauses, as for `waiting_for`. `since` is
+    in epoch milliseconds. `backlog` counts the queued messages, and `delayed` those that are not yet due.
+    """
 
     state: Literal["idle", "queued", "running", "waiting"]
     submission_id: str | None
@@ -113,6 +135,12 @@ class SessionStatus:
 
 @attrs.frozen(kw_only=True)
 class SessionInfo:
+    """A session, as `hub.sessions` lists it. `hub.session(agent, id, name)` gives a handle on it.
+
+    `uid` identifies its instance, as in a `Receipt`. `generation` rises each time that it is deleted and made
+    again. `created_at` is in epoch milliseconds. A subagent has its parent's key as `parent_key`.
+    """
+
     key: str
     agent: str
     id: str
@@ -131,7 +159,18 @@ class SessionInfo:
 
 @attrs.frozen(kw_only=True)
 class Statistics:
-    """Counts since the coordinator opened, and then how things stand now."""
+    """Counts since the coordinator opened, and from `available` on, how things stand now.
+
+    `submissions` counts the messages accepted, `duplicates` those that a key turned away, and `joins` those
+    that a turn took. `turns` counts the starts of handlers, replays included, and `recoveries` the turns that
+    were found interrupted. `steps` counts the tries that ran, and `replayed_calls` the recorded calls that
+    did not need to. `deliveries` and `dead_items` count what sinks took and what was given up. `restarts`
+    counts the faults, such as a failed commit, after which the coordinator restarted a part of itself.
+
+    `available` is false while the database reopens. `running` turns hold a run slot. `busy_sessions` have
+    unsettled work, and `actors` is how many sessions are in memory. `pending_deliveries` counts replies, and
+    notices between sessions, that are still owed.
+    """
 
     submissions: int
     duplicates: int

@@ -56,7 +56,10 @@ class AgentOptions(Protocol):
 
 @attrs.frozen
 class Rate:
-    """A limit that steps and sinks share: in any `per` seconds, their costs add up to `limit` at most."""
+    """A limit that steps and sinks share: in any `per` seconds, their costs add up to `limit` at most.
+
+    Pass it in `open_coordinator(rates=...)`, and give its `name` as the `rate` of a step or a sink.
+    """
 
     name: str
     limit: int
@@ -69,9 +72,12 @@ class Rate:
 
 @attrs.frozen
 class Sink:
-    """A way out for replies. Delivery is at least once, unless `at_most_once` trades repeats for losses.
+    """A way out for replies: `async def deliver(item: Outgoing)`, under a `name` that a `Route` gives.
 
-    With `rate`, each try at a delivery costs 1 of that `Rate`.
+    Each route's items come in order, one at a time, and up to `max_running` routes at once. If `deliver`
+    raises or takes over 60 s, it is tried again with backoff for a day; see also `RetryAfter` and
+    `Undeliverable`. So an item may come twice, unless `at_most_once` trades repeats for losses. With `rate`,
+    each try at a delivery costs 1 of that `Rate`.
     """
 
     name: str

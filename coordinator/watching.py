@@ -23,7 +23,10 @@ OVERLAP_MS = 60_000
 
 
 class Watch:
-    """Iterate over it. It ends when the coordinator stops, or the block does."""
+    """What `watch` yields. `async for` gives each `Entry`, `Delta` and `Reset`, in order.
+
+    It ends when the coordinator stops, or the block does. A slow reader loses deltas, and never entries.
+    """
 
     def __init__(
         self, root: Root, feed: Feed, position: int, span: Span | None, since: int, draft: list[Delta]
@@ -49,6 +52,7 @@ class Watch:
         return self
 
     async def __anext__(self) -> Entry | Delta | Reset:
+        """Wait for the next event. Cancelling this loses none."""
         await checkpoint()
         while not self._entries:
             if self._span is not None:

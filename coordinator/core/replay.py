@@ -196,7 +196,9 @@ class Replay:
                 "call; give each concurrent step with once=True a name of its own"
             )
         elif call.kind != "sleep" and (call.kind != "step" or rival.status not in ("waiting", "expired")):
-            self._accept_change(rival, "%s of submission %r has other arguments now; its first result is used")
+            self._accept_change(
+                rival, "%s of submission %r has other arguments now; its first result is used"
+            )
         return None
 
     def check_finished(self, frame: Frame) -> None:

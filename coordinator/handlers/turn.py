@@ -323,7 +323,8 @@ class Turn:
     async def tell(self, name: str, to: str, body: str, *, notify_when_idle: bool = False) -> DeliveryOutcome:
         """Send mail to an address or a name, once. A message that cannot go is an outcome, not an error.
 
-        With `notify_when_idle`, this session gets one `"idle"` signal when the receiver next has no work.
+        `to` is a `session.address` or a name from `set_name`, and never an agent's name. With
+        `notify_when_idle`, this session gets one `"idle"` signal when the receiver next has no work.
         """
         attempt, router = self._attempt, self._engine.feature(Messaging).router
         draft = Draft.of(to, body, notify_when_idle, self._limits)

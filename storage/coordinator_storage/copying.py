@@ -31,11 +31,12 @@ async def copy_database(
     on_progress: Callable[[int, int], object] | None = None,
     environment: Environment | None = None,
 ) -> int:
-    """Copy every row of `source` into the empty `target`, and return how many there were.
+    """Copy every row of `source` into the empty `target`, and return how many there were. It runs on trio.
 
-    Both are owned meanwhile, so a running coordinator on either means `Locked`. The rows arrive in
-    one commit: an interrupted copy leaves the target empty. `on_progress` gets the rows done and in all.
-    A SQLite source is left in its format, and a Postgres one is migrated.
+    Each is a path or a `postgresql://` URL. Both are owned meanwhile, so a coordinator that runs on either
+    for over `lock_timeout` seconds means `Locked`. The rows arrive in one commit: an interrupted copy leaves
+    the target empty. `on_progress` gets the rows done and in all. A SQLite source is left in its format, and
+    a Postgres one is migrated. Afterwards use only one of the two, or unfinished work is done twice.
     """
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError(

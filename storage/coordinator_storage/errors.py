@@ -7,7 +7,7 @@ from typing import Any
 
 
 class CoordinatorError(Exception):
-    """The base of all errors below."""
+    """The base of every error that the library raises on purpose."""
 
 
 class InvalidInput(CoordinatorError, ValueError):
@@ -15,7 +15,7 @@ class InvalidInput(CoordinatorError, ValueError):
 
 
 class TooLarge(InvalidInput):
-    """A value is past its limit in bytes."""
+    """A value has too many bytes, or too many lists and dicts. Nothing was stored."""
 
 
 class UnknownAgent(CoordinatorError):
@@ -39,15 +39,18 @@ class Overloaded(CoordinatorError):
 
 
 class Busy(CoordinatorError):
-    """The session has unsettled work."""
+    """It cannot be done yet, as when a session has unsettled work or is being erased. Try again later."""
 
 
 class Locked(CoordinatorError):
-    """Another owner holds the database."""
+    """Another process owns the database. Stop that one, wait with `lock_timeout`, or use `shared=True`."""
 
 
 class Unavailable(CoordinatorError):
-    """The journal is failing. A write may or may not have happened: retry it with the same key."""
+    """The database or its owner cannot be reached, or has failed.
+
+    A write may or may not have happened, so repeat it with the same key.
+    """
 
 
 class Closed(CoordinatorError):
@@ -63,7 +66,10 @@ class StaleAttempt(CoordinatorError):
 
 
 class StepFailed(CoordinatorError):
-    """A step raised or timed out, in this attempt or an earlier one."""
+    """A step raised, timed out or returned what cannot be stored, in this attempt or an earlier one.
+
+    `name` is the step's. `type` and `message` describe its exception, which you can test with `matches`.
+    """
 
     _classes: Sequence[str] | None = None
 
@@ -76,7 +82,8 @@ class StepFailed(CoordinatorError):
     def matches(self, kind: builtins.type[BaseException] | tuple[builtins.type[BaseException], ...]) -> bool:
         """Say whether the step raised this class or a subclass, or a group that holds one.
 
-        Classes are compared by their modules and names, so the answer is the same on replay.
+        Classes are compared by their modules and names, so the answer is the same on replay. A failure that
+        release 1.0 stored matches only the name of its own class, and `Exception`.
         """
         kinds = check_error_types(kind, "what a failure is matched with")
         if self._classes is None:  # Format 1 kept the name alone.

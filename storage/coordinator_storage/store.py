@@ -65,7 +65,7 @@ class _Connection:
 
 
 class Store:
-    """The contracts, and a read-only inspector, on one database."""
+    """What `open_store` yields: `submissions`, `completions`, `directory`, and the read-only `inspector`."""
 
     def __init__(self, connection: _Connection, limits: Limits) -> None:
         self._source = connection.journal
@@ -89,7 +89,15 @@ async def open_store(
     namespace: str | None = None,
     environment: Environment | None = None,
 ) -> AsyncIterator[Store]:
-    """Open a database as its one owner, or with `read_only` as a reader beside whoever owns it."""
+    """Open a database's stores without running any turns, for the length of an `async with` block on trio.
+
+    `database` is a path, `":memory:"` or a `postgresql://` URL with its `namespace`. The store owns it as a
+    coordinator would, and raises `Locked` if another owner stays for over `lock_timeout` seconds. With
+    `read_only` it reads beside any owner, creates and migrates nothing, and a write raises `InvalidInput`.
+
+    After `Unavailable` or a cancellation, a write may or may not have happened. Repeat it with the same ids:
+    the store reconnects by itself.
+    """
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError(
             "open_store runs under trio; in asyncio, use it in an async function of its own, "

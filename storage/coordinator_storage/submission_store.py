@@ -87,7 +87,13 @@ async def _on_settle(journal: Journal, tx: Transaction, sequence: Sequence, row:
 
 
 class SubmissionStore:
-    """Every operation is atomic, and durable before it returns. Lists are in admission order."""
+    """`store.submissions`: each session's queue, for a program that runs its own workers.
+
+    Admit a submission, mark it ready, claim it, and settle it. Every operation is atomic, and durable before
+    it returns. One whose conditions do not hold, as when its attempt is no longer the submission's present
+    one, writes nothing and returns `None` or `False`. Lists of submissions are in the order of admission.
+    Times are epoch milliseconds. In a join, the `host` is the running attempt that the others join.
+    """
 
     def __init__(self, source: JournalSource, limits: Limits) -> None:
         self._source = source
@@ -100,6 +106,7 @@ class SubmissionStore:
     # Reading
 
     async def get_submission(self, submission_id: str) -> Submission | None:
+        """The submission as it stands, or `None`. One whose input is unreadable is settled as failed."""
         async with self._visit() as visit:
             key = (check_text(submission_id, "submission_id"),)
             rows, delayed = await visit.journal.look(Lookup(SUBMISSIONS, key), Lookup(DELAYED, key))
@@ -114,6 +121,7 @@ class SubmissionStore:
             return submission_of(row, None) if row else None
 
     async def has_unsettled_submissions(self) -> bool:
+        """Whether any session has work that has not settled. Delayed messages do not count."""
         journal = await self._source()
         await journal.flush()
         return bool(await journal.select(attrs.evolve(unsettled(), limit=1)))
@@ -135,6 +143,7 @@ class SubmissionStore:
             return sorted(records, key=lambda record: record.sequence)
 
     async def list_unready_submissions(self) -> list[Submission]:
+        """The queued submissions that nobody has marked ready. It reads all unsettled ones."""
         query = unsettled()
         query.where = [*query.where, ("status", "=", "queued"), ("canonical_ready_at", "is", None)]
         async with self._visit() as visit:
@@ -143,20 +152,24 @@ class SubmissionStore:
             return await visit.records(sorted(rows, key=lambda row: row.sequence))
 
     async def list_running_submissions(self) -> list[Submission]:
+        """The running submissions, whatever their leases say: one for a session at most."""
         async with self._visit() as visit:
             return await visit.records([row for row in await visit.heads() if row.status == "running"])
 
     async def list_expired_submissions(self) -> list[Submission]:
+        """The running submissions whose lease has run out, so that their worker may be dead."""
         async with self._visit() as visit:
             running = [row for row in await visit.heads() if row.status == "running"]
             now = visit.journal.environment.now_ms()
             return await visit.records([row for row in running if 0 < row.lease_expires_at < now])
 
     async def list_pending_submission_settlements(self) -> list[SettlementObligation]:
+        """The outcomes that were reserved, and still need `finalize_submission_settlement`."""
         async with self._visit() as visit:
             return [obligation_of(row) for row in await visit.heads() if row.status == "terminalizing"]
 
     async def list_joined_submissions(self, host_submission_id: str) -> list[Submission]:
+        """The unsettled submissions that are joining this one, or have joined it."""
         async with self._visit() as visit:
             attached = (await visit.ledger_of(host_submission_id)).list_attached()
             return await visit.records([row for row in attached if row.joined_into == host_submission_id])
@@ -190,11 +203,19 @@ class SubmissionStore:
             return DispatchAdmission(kind="submission", submission=record)
 
     async def admit_dispatch(self, input: DispatchInput) -> DispatchAdmission[Submission]:
-        """Admit once by id. A replay gives the row as it is now, and other content a conflict."""
+        """Queue an input under the caller's own id, once. It cannot run until it is marked ready.
+
+        A repeat gives the submission as it is now, or its receipt if its session was deleted. Other content
+        under that id gives the kind `"conflict"`, and raises nothing.
+        """
         _check_type(input, DispatchInput, "admit_dispatch")
         return await self._admit(create_dispatch_agent_submission_input(input))
 
     async def admit_direct(self, input: SubmissionInput) -> Submission:
+        """Queue an input from `create_direct_agent_submission_input`. It cannot run until marked ready.
+
+        A repeat gives the submission as it is now. Other content under that id raises `Conflict`.
+        """
         _check_type(input, SubmissionInput, "admit_direct")
         if input.kind != "direct":
             raise InvalidInput(f'admit_direct takes an input of kind "direct", not {input.kind!r:.60}')
@@ -220,6 +241,7 @@ class SubmissionStore:
             return submission_of(row, input) if row else None
 
     async def mark_submission_canonical_ready(self, submission_id: str) -> Submission | None:
+        """Let a queued submission be claimed. Until then it blocks its session. A repeat is harmless."""
         return await self._change(submission_id, lambda tx, ledger: ledger.mark_ready(tx, submission_id))
 
     # Attempts
@@ -229,7 +251,7 @@ class SubmissionStore:
         return owner_id, check_integer(lease.lease_expires_at, "lease_expires_at")
 
     async def claim_submission(self, claim: ClaimRef) -> Submission | None:
-        """Start the session's head under this attempt, if it is queued and ready."""
+        """Start a submission under this attempt, if it is ready and the oldest unsettled of its session."""
         id, lease = claim.submission_id, self._lease(claim)
         attempt_id = self._name(claim.attempt_id, "attempt_id")
         return await self._change(id, lambda tx, ledger: ledger.claim(tx, id, attempt_id, *lease))
@@ -237,6 +259,11 @@ class SubmissionStore:
     async def replace_submission_attempt(
         self, attempt: AttemptRef, next_attempt_id: str, lease: Lease | None = None
     ) -> Submission | None:
+        """Hand a running submission to a new attempt, after which the old one can change nothing.
+
+        It counts one more attempt, and keeps the deadline, the joins and any request to abort. Without
+        `lease`, the old one stands.
+        """
         self._name(next_attempt_id, "next_attempt_id")
         new_lease = None if lease is None else self._lease(lease)
 
@@ -250,6 +277,10 @@ class SubmissionStore:
     async def mark_submission_input_applied(
         self, attempt: AttemptRef, durability: Durability | None = None
     ) -> bool:
+        """Note that the worker has acted on the message, so that it can be resumed but never requeued.
+
+        The first call sets the limits in `durability`, by default 10 attempts and an hour from now.
+        """
         if durability is not None:
             check_durability(durability)
         async with self._visit() as visit:
@@ -261,6 +292,7 @@ class SubmissionStore:
             return running is not None
 
     async def request_submission_recovery(self, attempt: AttemptRef) -> bool:
+        """Report a running attempt as interrupted, so that a coordinator need not wait out its lease."""
         async with self._visit() as visit:
             ledger, running = await visit.owned(attempt)
             if running:
@@ -268,17 +300,22 @@ class SubmissionStore:
             return running is not None
 
     async def requeue_submission_before_input_applied(self, attempt: AttemptRef) -> bool:
+        """Put a running submission back in its place, unless its input was applied or one has joined it."""
         async with self._visit() as visit:
             ledger, running = await visit.owned(attempt)
             return running is not None and ledger.requeue(visit.tx, running)
 
     async def request_session_abort(self, store_session_id: str) -> list[str]:
-        """Stamp the session's queued and running submissions, and return their ids. It settles nothing."""
+        """Set `abort_requested_at` on a session's work, and return the ids that are queued or running.
+
+        It settles nothing: that is for the worker that sees the request.
+        """
         async with self._visit() as visit:
             ledger = await visit.ledger(check_text(store_session_id, "store_session_id"))
             return ledger.request_abort(visit.tx, ledger.rows())
 
     async def renew_leases(self, owner_id: str, submission_ids: Iterable[str]) -> None:
+        """Make these leases end 30 s from now. Ids that are not running under `owner_id` are passed over."""
         if isinstance(submission_ids, str):
             raise InvalidInput("submission_ids must be a list of ids, not one string")
         async with self._visit() as visit:
@@ -298,16 +335,21 @@ class SubmissionStore:
             return running is not None
 
     async def complete_submission(self, attempt: AttemptRef, *, result: object = None) -> bool:
+        """Settle a running submission as completed, with a JSON `result`, and those that joined it too."""
         text = None if result is None else encode_json(result, "the result", self._limits)
         return await self._settle(attempt, Verdict("completed", text))
 
     async def fail_submission(self, attempt: AttemptRef, error: object) -> bool:
+        """Settle a running submission as failed, and those that joined it. `error` is cut to 4,096 bytes."""
         return await self._settle(attempt, Verdict.reported("failed", _error_text(error)))
 
     async def reserve_submission_settlement(
         self, attempt: AttemptRef, record_id: str, record: SettledRecord
     ) -> SettlementObligation | None:
-        """Fix a direct submission's outcome before its record is written elsewhere."""
+        """Fix a direct submission's outcome, before you write its `record` somewhere else.
+
+        The session stays blocked until `finalize_submission_settlement`. An exact repeat gives the same.
+        """
         _check_type(record, SettledRecord, "reserve_submission_settlement")
         _check_outcome(record.outcome)
         if record.type != "submission_settled":
@@ -325,6 +367,7 @@ class SubmissionStore:
             return obligation_of(running) if ledger.reserve(visit.tx, running, reservation) else None
 
     async def finalize_submission_settlement(self, attempt: AttemptRef, record_id: str) -> bool:
+        """Settle a submission with the outcome that this attempt reserved under `record_id`."""
         async with self._visit() as visit:
             ledger, running = await visit.owned(attempt, or_reserved=True)
             if (
@@ -339,7 +382,10 @@ class SubmissionStore:
     # Joins
 
     async def claim_joinable_submissions(self, host: AttemptRef, agent_name: str) -> list[Submission]:
-        """Claim the queued rows behind a running host, up to the first that may not join it."""
+        """Set aside the queued submissions behind `host`, up to the first that may not join it.
+
+        They become `joining`. Finalize or revert each, or it goes back to the queue when `host` settles.
+        """
         async with self._visit() as visit:
             ledger, host_row = await visit.owned(host)
             if host_row is None:
@@ -358,6 +404,7 @@ class SubmissionStore:
             return [submission_of(row, input) for row, input in joining]
 
     async def finalize_joined_submission(self, host: AttemptRef, submission_id: str) -> bool:
+        """Make a `joining` submission `joined`, so that it will share the outcome of `host`."""
         async with self._visit() as visit:
             ledger, row = await visit.attached(host, submission_id, "joining")
             if row:
@@ -365,6 +412,7 @@ class SubmissionStore:
             return row is not None
 
     async def revert_joining_submission(self, host: AttemptRef, submission_id: str) -> bool:
+        """Give a `joining` submission its place in the queue back."""
         async with self._visit() as visit:
             ledger, row = await visit.attached(host, submission_id, "joining")
             if row:
@@ -374,6 +422,7 @@ class SubmissionStore:
     async def settle_joined_submission(
         self, host: AttemptRef, submission_id: str, outcome: Outcome, error: object = None
     ) -> bool:
+        """Settle one `joined` submission with an outcome of its own, ahead of `host`."""
         _check_outcome(outcome)
         verdict = Verdict.reported(outcome, _error_text(error))
         async with self._visit() as visit:
@@ -389,18 +438,21 @@ class SubmissionStore:
         return submission_id, self._name(attempt.attempt_id, "attempt_id")
 
     async def insert_attempt_marker(self, attempt: AttemptRef) -> None:
+        """Store evidence that an attempt has begun. A repeat keeps the first time."""
         key = self._marker_key(attempt)
         async with self._visit() as visit:
             if await visit.journal.get(MARKERS, *key) is None:
                 visit.tx.put(MARKERS, MarkerRow(*key, visit.tx.now))
 
     async def delete_attempt_marker(self, attempt: AttemptRef) -> None:
+        """Remove what `insert_attempt_marker` stored, if it is there."""
         key = self._marker_key(attempt)
         async with self._visit() as visit:
             if await visit.journal.get(MARKERS, *key) is not None:
                 visit.tx.delete(MARKERS, *key)
 
     async def list_attempt_markers(self) -> list[AttemptMarker]:
+        """The attempts that are marked as begun, by submission id and attempt id."""
         async with self._visit() as visit:
             await visit.journal.flush()
             rows = await visit.journal.select_all(Query(MARKERS, order=MARKERS.key))
@@ -409,7 +461,11 @@ class SubmissionStore:
     # Deletion
 
     async def delete_session_submissions(self, store_session_id: str) -> int:
-        """Drop the submissions, delayed ones too, and return how many. Each dispatch leaves a receipt."""
+        """Delete a session's submissions, delayed ones too, and return how many.
+
+        Each that came from `admit_dispatch` leaves a receipt. It raises `Busy` while any is unsettled, or
+        while a parent needs the session's result.
+        """
         key = check_text(store_session_id, "store_session_id")
         async with self._visit() as visit:
             journal = visit.journal

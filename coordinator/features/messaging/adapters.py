@@ -26,10 +26,15 @@ class Adapter(Protocol):
     """The way to every registered entry of one `runtime_kind`."""
 
     @property
-    def runtime_kind(self) -> str: ...
+    def runtime_kind(self) -> str:
+        """The `runtime_kind` of the entries that it serves. A plain attribute will do."""
 
     async def deliver(self, entry: DirectoryEntry, envelope: Envelope, /) -> DeliveryOutcome:
-        """Hand the message over. It is called once at most for each message, and raising is uncertain."""
+        """Hand the mail over, and say how that went, as with `DeliveryOutcome(status="delivered")`.
+
+        It is called once at most for each message, and calls for different ones may overlap. If it raises or
+        takes over 60 s, the outcome is "delivery_uncertain".
+        """
 
     async def is_alive(self, entry: DirectoryEntry, /) -> bool:
         """At open: say whether a process has both the pid and the start time in `entry.process_identity`."""

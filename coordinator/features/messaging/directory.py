@@ -60,7 +60,11 @@ class Messaging(Feature):
 
 
 class Directory:
-    """`hub.directory`. Without `tenant`, a call sees only what belongs to no tenant."""
+    """`hub.directory`: finding sessions and outside runtimes, and the mail between them.
+
+    Without `tenant`, `list`, `resolve` and `send` see only what belongs to no tenant. The other methods check
+    no tenant, so do not give them to a model as tools.
+    """
 
     def __init__(
         self, source: JournalSource, limits: Limits, limiter: ByteLimiter, current: Callable[[], Messaging]
@@ -147,10 +151,10 @@ class Directory:
         sender: str | None = None,
         in_reply_to: str | None = None,
     ) -> DeliveryOutcome:
-        """Send mail as the host, or on behalf of `sender`, whose tenant then applies.
+        """Send mail to an address or a name: as your program, or for `sender`, whose tenant then applies.
 
         The same `key`, sender and `to` give the first receipt again. `in_reply_to` is the id of the
-        message that caused this one, so that the hop budget carries on through an outside runtime.
+        message that caused this one, so that its hops are still counted through an outside runtime.
         """
         draft, tenant = Draft.of(to, body, False, self._limits), self._check_tenant(tenant)
         key = None if key is None else check_name(key, "key", self._limits)

@@ -35,7 +35,11 @@ _CHECKS_AT_ONCE = 64
 
 @attrs.frozen(kw_only=True)
 class DirectoryRecovery:
-    """What the last open did: the addresses it marked, and the ids and names that it ended."""
+    """What the last open found left over from the run before it.
+
+    `unavailable` has the addresses of runtimes that no adapter confirmed, and `uncertain` the ids of mail
+    whose delivery was cut short. The names and subscriptions are those of holders that are gone.
+    """
 
     unavailable: tuple[str, ...]
     uncertain: tuple[str, ...]

@@ -197,11 +197,11 @@ class DeadItems:
         return items
 
     async def retry(self, id: str) -> None:
-        """Queue a dead item again, behind what waits for its route now."""
+        """Queue a dead item again, at the back and under the same id. Any other id raises `NotFound`."""
         await self._change(id, retry=True)
 
     async def dismiss(self, id: str) -> None:
-        """Delete a dead item."""
+        """Delete a dead item. Any other id raises `NotFound`."""
         await self._change(id, retry=False)
 
     async def _change(self, id: str, *, retry: bool) -> None:

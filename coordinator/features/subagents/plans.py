@@ -27,7 +27,11 @@ def _as_names(after: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen
 class Subtask:
-    """A message for a new child session. It starts once those in `after` have completed."""
+    """A message for a new child session of `agent`, under a `name` of its own within its `call` or `spawn`.
+
+    It starts once the subtasks named in `after` have completed, and finds their results by name in
+    `message.data["results"]`. If one of them does not complete, it never runs.
+    """
 
     name: str
     agent: str
@@ -37,7 +41,11 @@ class Subtask:
 
 @attrs.frozen(kw_only=True)
 class Completion:
-    """How a `call` ended. A task that never ran has an aborted settlement."""
+    """How a `call` ended. `results` has each subtask's settlement by name, aborted if it never ran.
+
+    `outcome` is "failed" if any failed, else "terminated" if any was aborted or never ran, else "completed".
+    `summary` is their results or errors as text, cut to 4,096 bytes.
+    """
 
     outcome: CompletionOutcome
     summary: str
@@ -46,6 +54,8 @@ class Completion:
 
 @attrs.frozen(kw_only=True)
 class ChildTask:
+    """One subtask of an open dispatch, with its child session. `outcome` is `None` until it has ended."""
+
     name: str
     agent: str
     session_key: str
@@ -55,7 +65,11 @@ class ChildTask:
 
 @attrs.frozen(kw_only=True)
 class Dispatch:
-    """An open dispatch, as `session.children()` lists it."""
+    """The subagents of one `call` or `spawn`, as `session.children()` lists them.
+
+    `hub.abort(dispatch_id)` stops them. `submission_id` is the turn that began them. `mode` is "single" for
+    one subtask, "parallel" if none comes after another, "chain" if they form a line, and otherwise "graph".
+    """
 
     dispatch_id: str
     mode: Mode

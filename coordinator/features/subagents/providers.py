@@ -134,7 +134,7 @@ class KnownProviders:
 
 
 class Providers(ProviderRegistry):
-    """`hub.providers`. The journal's own provider is registered from the start."""
+    """`hub.providers`. One that keeps dispatches in our own database is registered from the start."""
 
     def __init__(self, source: JournalSource, limits: Limits, known: KnownProviders, tasks: Tasks) -> None:
         super().__init__()

@@ -13,12 +13,17 @@ logger = logging.getLogger("coordinator")
 
 @attrs.frozen(kw_only=True)
 class RegistrySnapshot:
+    """The current provider, if any. `generation` rises at each change."""
+
     generation: int
     provider: CompletionProvider | None = None
 
 
 class ProviderRegistry:
-    """It lives in memory. Each function that a method returns undoes that call, once."""
+    """Which provider takes new dispatches, and which keeps each unfinished one. It lives in memory.
+
+    `register`, `subscribe` and `pin_dispatch` each return a function that undoes that call, once.
+    """
 
     def __init__(self) -> None:
         self._snapshot = RegistrySnapshot(generation=0)
@@ -26,9 +31,11 @@ class ProviderRegistry:
         self._pins = Pins()
 
     def current(self) -> CompletionProvider | None:
+        """The provider that takes new dispatches, if one is registered."""
         return self._snapshot.provider
 
     def snapshot(self) -> RegistrySnapshot:
+        """The current provider, with a number that tells whether it has changed."""
         return self._snapshot
 
     def register(self, provider: CompletionProvider) -> Callable[[], None]:
@@ -66,6 +73,7 @@ class ProviderRegistry:
         return unsubscribe
 
     def provider_for_dispatch(self, dispatch_id: str) -> CompletionProvider | None:
+        """The provider that a dispatch is pinned to, if any."""
         return self._pins.provider_of(dispatch_id)
 
     def pin_dispatch(self, dispatch_id: str, provider: CompletionProvider) -> Callable[[], None]:

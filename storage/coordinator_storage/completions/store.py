@@ -41,7 +41,12 @@ async def _load(
 
 
 class CompletionStore:
-    """The journal's provider. `on_progress` may add rows to a change that could make a notice due."""
+    """`store.completions`: dispatches of outside work, each of which ends in one notice at most.
+
+    Begin a dispatch, require a notification, stage and commit its results, and finalize it. Every operation
+    is durable before it returns. An unknown dispatch raises `NotFound`, and another reservation id
+    `Conflict`.
+    """
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class CompletionStore:
         limits: Limits,
         on_progress: Callable[[Transaction, CompletionTarget], None] | None = None,
     ) -> None:
+        """`on_progress` may add rows to a change that could make a notice due."""
         self._source = source
         self._limits = limits
         self._on_progress = on_progress
@@ -95,7 +101,7 @@ class CompletionStore:
         return result
 
     async def begin_dispatch(self, seed: CompletionDispatchSeed) -> CompletionDispatchHandle:
-        """Open a dispatch. The same seed gives the same handle, in any state."""
+        """Open a dispatch. The same seed always gives the same handle, and another raises `Conflict`."""
         seed = self._clean(seed, CompletionDispatchSeed)
         check_name(seed.target.session_id, "the target's session_id", Limits(name_bytes=_SESSION_ID_BYTES))
         journal = await self._source()
@@ -115,10 +121,12 @@ class CompletionStore:
         )
 
     async def require_notification(self, input: CompletionNotificationRequirement) -> None:
+        """Say that the dispatch must end in a notice. While it is open, the latest `kind` stands."""
         input = self._clean(input, CompletionNotificationRequirement)
         await self._change(input, lambda tx, it: it.require_notification(tx, input.kind, input.required_at))
 
     async def stage_publication(self, input: CompletionPublicationInput) -> None:
+        """Store a task's result. It replaces one with the same id, unless that was committed."""
         input = self._clean(input, CompletionPublicationInput)
         id = check_name(input.resource.publication_id, "publication_id", self._limits)
         if not input.resource.uri.startswith("agent://"):
@@ -128,12 +136,17 @@ class CompletionStore:
         await self._change(input, lambda tx, it: it.stage(tx, input.resource, input.staged_at), [id])
 
     async def commit_publication(self, input: CompletionPublicationCommit) -> None:
+        """Make a staged result final. A repeat is harmless, and one that was not staged raises `Conflict`."""
         input = self._clean(input, CompletionPublicationCommit)
         id = input.publication_id
         await self._change(input, lambda tx, it: it.commit(tx, id, input.committed_at), [id])
 
     async def finalize_delivery(self, input: CompletionFinalizeInput) -> CompletionIntent:
-        """Freeze the intent, with the resources in the order given and their contents as stored."""
+        """Fix the notice, with the resources in the order given and their contents as they were staged.
+
+        A repeat returns the same intent. It raises `Conflict` if no notification was required, a resource was
+        not staged, the dispatch was abandoned, or it was finalized otherwise from its committed results.
+        """
         input = self._clean(input, CompletionFinalizeInput)
         ids = [resource.publication_id for resource in input.resources]
         return await self._change(
@@ -175,10 +188,12 @@ class CompletionStore:
         return sorted(intents, key=lambda intent: (intent.created_at, intent.delivery_id))
 
     async def acknowledge_applied(self, receipt: CompletionAppliedReceipt) -> None:
+        """Say that the target has the notice. A receipt that differs from the intent raises `Conflict`."""
         receipt = self._clean(receipt, CompletionAppliedReceipt)
         await self._change(receipt, lambda tx, it: it.acknowledge(tx, receipt))
 
     async def abandon_dispatch(self, input: CompletionAbandonInput) -> None:
+        """Close an open dispatch with no notice. It does nothing to one that is finalized."""
         input = self._clean(input, CompletionAbandonInput)
         await self._change(input, lambda tx, it: it.abandon(tx, input.reason, input.abandoned_at))
 

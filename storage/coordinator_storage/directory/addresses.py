@@ -22,11 +22,11 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """Each address has one spelling, so that equal addresses are equal strings."""
+        """Read `session:<id>` or `agent:<session id>:<child id>`. Anything else raises `InvalidInput`."""
         ids = [unquote(part) for part in text.split(":", 3)[1:]] if isinstance(text, str) else []
         if len(ids) in (1, 2) and all(ids):
             address = cls(session_id=ids[0], child_id=ids[1] if len(ids) == 2 else None)
-            if str(address) == text:
+            if str(address) == text:  # One spelling, so that equal addresses are equal strings.
                 return address
         raise InvalidInput(
             f"{show(text)} is a malformed address; write session:<id> or agent:<session id>:<child id>, "
@@ -35,6 +35,7 @@ class Address:
 
     @property
     def object_kind(self) -> ObjectKind:
+        """It is "agent" for the address of a child, and otherwise "session"."""
         return "session" if self.child_id is None else "agent"
 
     def __str__(self) -> str:

@@ -26,7 +26,12 @@ DeliveryStatus: TypeAlias = Literal[
 
 @attrs.frozen(kw_only=True)
 class Capabilities:
-    """What a runtime can do: take mail, be revived by it, report that it is idle, and answer."""
+    """What an outside runtime can do.
+
+    With `message` it takes mail. With `resume` it keeps its name when it stops, and its adapter still gets
+    its mail, to revive it. With `notify_when_idle` it counts as running from each delivery until you call
+    `report_idle`. `reply` says that it can answer, and is only listed.
+    """
 
     message: bool = True
     resume: bool = False
@@ -44,9 +49,17 @@ class ProcessIdentity:
 
 @attrs.frozen(kw_only=True)
 class DirectoryEntry:
-    """Something that can be addressed. `runtime_kind` picks its adapter.
+    """A session or an outside runtime that mail can reach. A new one needs `address` and `runtime_kind`.
 
-    The fields from `transport` on belong to the host: they are stored and returned, and never read.
+    `address` is `session:<id>`, with an id that is no local session's key, and `runtime_kind` picks its
+    adapter. `display_name` is a name that mail can use instead, within its `tenant`. A child has a
+    `parent_address`.
+
+    An entry that is "exited", "unavailable" or "archived" loses its name and its subscriptions, unless
+    `Capabilities.resume` lets it be revived. Raise `generation` whenever a new runtime takes the address, so
+    that it gets no mail meant for the last. `process_identity` is for the adapter's `is_alive`.
+
+    The fields from `transport` on are yours: they are stored and returned, and never read.
     """
 
     address: str
@@ -80,12 +93,17 @@ class DirectoryEntry:
 
     @property
     def is_live(self) -> bool:
+        """Whether its status is "starting", "running" or "idle"."""
         return self.status in ("starting", "running", "idle")
 
 
 @attrs.frozen(kw_only=True)
 class Envelope:
-    """A message between agents. `sender` is `None` for one that the host program sent."""
+    """A piece of mail, as an inbound policy or an adapter sees it. Times are epoch milliseconds.
+
+    `sender` and `to` are addresses, and `sender` is `None` if your program sent it in nobody's name.
+    `hop_count` rises each time that mail causes more mail, and hop 10 is refused.
+    """
 
     message_id: str
     sender: str | None = None
@@ -102,7 +120,13 @@ class Envelope:
 
 @attrs.frozen(kw_only=True)
 class DeliveryOutcome:
-    """What became of a message. `submission_id` is set if one of this coordinator's sessions took it."""
+    """What became of a piece of mail. If it did not go, `reason` says why.
+
+    The receiver has it if `status` is "delivered", "queued" or "resumed_and_delivered", and a local session
+    has it as `submission_id`. "held" may yet change. "subscribed" only asked for an idle notice. "refused",
+    "not_found", "unavailable" and "ambiguous", with its `candidates`, were not delivered.
+    "delivery_uncertain" may have been, and is never sent again.
+    """
 
     status: DeliveryStatus
     message_id: str | None = None
@@ -114,7 +138,11 @@ class DeliveryOutcome:
 
 @attrs.frozen(kw_only=True)
 class HeldMessageRecord:
-    """Mail that its receiver's policy has parked. Only a `default` hold has an `expires_at`."""
+    """Mail that its receiver's policy holds, until `hub.directory.release` or `discard`.
+
+    A hold by the agent's `inbound` function has the kind "default", and is refused at `expires_at`. One by
+    `session.set_inbound` is "explicit", and has no such time.
+    """
 
     message_id: str
     receiver: str

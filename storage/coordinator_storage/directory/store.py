@@ -79,35 +79,39 @@ class CursorStore(_Part):
     """An adapter's place in each runtime's stream, as text that only the adapter understands."""
 
     async def get(self, address: str) -> str | None:
+        """The cursor that was last set for this address, or `None`."""
         [rows] = await self._look(Lookup(CURSORS, (check_address(address),)))
         return rows[0].cursor if rows else None
 
     async def set(self, address: str, cursor: str) -> None:
+        """Store an address's cursor durably, in place of its last."""
         if not isinstance(cursor, str):
             raise InvalidInput(f"a cursor must be a str, not {type(cursor).__name__}")
         row = CursorRow(check_new_address(address), clean_json(cursor, "the cursor", self._limits))
         await self._change(lambda tx: tx.put(CURSORS, row))
 
     async def remove(self, address: str) -> None:
+        """Delete an address's cursor, if it has one."""
         address = check_address(address)
         await self._change(lambda tx: tx.delete(CURSORS, address))
 
     async def all(self) -> dict[str, str]:
+        """Every cursor, by address."""
         return {row.address: row.cursor for row in await self._list(Query(CURSORS, order=CURSORS.key))}
 
 
 class MailboxStore(_Part):
-    """Held mail. Caps and expiry are the router's business."""
+    """Held mail, by receiver. The store itself neither caps nor expires it."""
 
     async def list_held(self, receiver: str) -> list[HeldMessageRecord]:
-        """Oldest first."""
+        """The mail that is held for this address, oldest first."""
         receiver = check_address(receiver)
         holds, bodies = await self._look(holds_of(receiver), held_envelopes_of(receiver))
         envelopes = {row.message_id: row.envelope for row in bodies}
         return [row.record(envelopes[row.message_id]) for row in holds]
 
     async def hold(self, record: HeldMessageRecord) -> None:
-        """Holding an id that the receiver holds already does nothing."""
+        """Store mail for its receiver. Holding an id that it holds already does nothing."""
         record = clean_record(record, HeldMessageRecord, self._limits)
         await self._change(lambda tx, mailbox: ledger.hold(tx, mailbox, record), holds_of(record.receiver))
 
@@ -123,6 +127,7 @@ class MailboxStore(_Part):
         return await self._change(take, *one_hold(check_address(receiver), self._check_id(message_id)))
 
     async def clear(self, receiver: str) -> None:
+        """Delete all the mail that is held for this address."""
         await self._change(ledger.drop_holds, holds_of(check_address(receiver)))
 
     async def receivers(self) -> list[str]:
@@ -141,10 +146,12 @@ class DeliveryRecordStore(_Part):
         return record
 
     async def get(self, message_id: str) -> DeliveryRecord | None:
+        """A message's record, or `None` if there is none or it was pruned."""
         [rows] = await self._look(Lookup(DELIVERIES, (self._check_id(message_id),)))
         return rows[0].record() if rows else None
 
     async def put(self, record: DeliveryRecord) -> None:
+        """Store a record, in place of any with its message id."""
         record = self._clean(record)
         await self._change(lambda tx: ledger.replace_delivery(tx, record))
 
@@ -159,6 +166,7 @@ class DeliveryRecordStore(_Part):
         )
 
     async def claimed_without_receipt(self) -> list[DeliveryRecord]:
+        """The deliveries that began and have no outcome. After a crash, each may or may not have arrived."""
         claims = await self._list(Query(CLAIMS, order=CLAIMS.key))
         records = [await self.get(claim.message_id) for claim in claims]
         return [record for record in records if record and record.outcome is None]
@@ -173,16 +181,17 @@ class IdleSubscriptionStore(_Part):
     """Who is waiting to hear that someone is idle."""
 
     async def list(self) -> builtins.list[IdleSubscriptionRecord]:
-        """Oldest first, expired ones included."""
+        """Every subscription, oldest first, expired ones included."""
         rows = await self._list(Query(SUBSCRIPTIONS, order=SUBSCRIPTIONS.key))
         return [row.record() for row in sorted(rows, key=lambda row: row.created_at)]
 
     async def add(self, record: IdleSubscriptionRecord) -> None:
-        """It replaces a subscription with the same message id."""
+        """Store a subscription, in place of any with its message id."""
         record = clean_record(record, IdleSubscriptionRecord, self._limits)
         await self._change(lambda tx: ledger.subscribe(tx, record))
 
     async def remove(self, message_id: str) -> None:
+        """Delete the subscription that this message made, if it is there."""
         message_id = self._check_id(message_id)
         await self._change(lambda tx: tx.delete(SUBSCRIPTIONS, message_id))
 
@@ -203,7 +212,7 @@ class NameLeaseStore(_Part):
         return list(dict.fromkeys(row.record() for row in rows))
 
     async def claim(self, record: NameLeaseRecord) -> None:
-        """Raises `Conflict` if another address holds the name."""
+        """Give a name to an address. Raises `Conflict` if another address holds it."""
         record = clean_record(record, NameLeaseRecord, self._limits)
         await self._change(
             lambda tx, holders, namesakes: ledger.claim_name(tx, holders, record, namesakes),
@@ -212,7 +221,7 @@ class NameLeaseStore(_Part):
         )
 
     async def release(self, name: str, address: str, released_at: datetime) -> None:
-        """A lease that is released already keeps its first time."""
+        """Give a name up. A lease that is released already keeps its first time."""
         released_us = to_us(check_moment(released_at, "released_at"))
         name = check_name(name, "name", self._limits)
         await self._change(
@@ -231,7 +240,11 @@ class NameLeaseStore(_Part):
 
 
 class DirectoryStore(_Part):
-    """The entries of runtimes outside the process, and the five stores that messaging needs."""
+    """`store.directory`: the entries of outside runtimes, and the records of mail.
+
+    It also has `cursors`, `mailboxes`, `deliveries`, `subscriptions` and `names`. They only store: no policy
+    is applied, and nothing is delivered.
+    """
 
     def __init__(self, source: JournalSource, limits: Limits) -> None:
         super().__init__(source, limits)
@@ -246,6 +259,7 @@ class DirectoryStore(_Part):
         return [row.record() for row in await self._list(Query(ENTRIES, order=ENTRIES.key))]
 
     async def upsert(self, entry: DirectoryEntry) -> None:
+        """Store an entry, in place of the whole of any at its address."""
         entry = clean_entry(entry, self._limits)
         await self._change(lambda tx: ledger.put_entry(tx, entry))
 

@@ -28,21 +28,33 @@ _SORTS: tuple[Sort, ...] = get_args(Sort)
 
 
 class Inspector:
-    """Read-only reports on a database, whoever owns it.
+    """`store.inspector`: read-only reports on a database, as the commands print them with `--json`.
 
-    It reads a page at a time, so a report on a live database is not one snapshot. Reports are
-    JSON: later releases may add fields, and reword any text.
+    It reads a page at a time, so a report on a live database is not one snapshot. Reports are dicts of JSON,
+    with times in epoch milliseconds. Later releases may add fields and reword any text, so match on `state`,
+    `code` and `invariant`.
     """
 
     def __init__(self, source: JournalSource) -> None:
         self._source = source
 
     async def status(self) -> Report:
-        """Whether an owner is alive, counts of failures and unfinished work, and who has the oldest."""
+        """Whether an owner is alive, and how much work is unfinished.
+
+        `owner` has a `state` of "alive", "absent" or "unknown", and its pid and host as `holder`.
+        `busy_sessions` and `outbox` are counts by state. `unsettled`, `questions`, `delayed`, `held` and
+        `failed_last_hour` are counts. `longest_waiting` has the ten sessions with the oldest work, as
+        `sessions` gives them. Each of `warnings` has a `code` and a `text`.
+        """
         return await read_status(await self._source())
 
     async def sessions(self, *, agent: str | None = None, busy: bool = False) -> AsyncGenerator[Report, None]:
-        """What each session is doing, by key. With `busy`, only those that have unsettled work."""
+        """What each session is doing, by key. With `busy`, only those that have unsettled work.
+
+        Besides its `key` and its names, each has a `state`: "idle", "queued", "running", "waiting", "stopped"
+        by a shutdown, or "interrupted". `submission_id` is its oldest unsettled work, `backlog` and `delayed`
+        count messages, and `reasons` say why it has not finished, each with a `code` and a `text`.
+        """
         journal = await self._source()
         owner = await find_owner(journal)
         prefix = _key_prefix(agent)
@@ -68,7 +80,14 @@ class Inspector:
         return await resolve(await self._source(), check_text(name, "the name"), sorts, must_exist)
 
     async def describe(self, id: str) -> Report:
-        """All about whatever `resolve` finds. A question, or any recorded call, stands for its turn."""
+        """All about whatever `resolve` finds. A question, or any recorded call, stands for its turn.
+
+        The `type` "session" has the fields of `sessions`, with more `reasons`, and lists `recent`
+        submissions, `waits`, `subagents`, `delayed_messages`, `schedules`, `held` mail and `outbox` items. A
+        "submission" has its `status`, `reasons`, `message`, `settlement`, `calls`, `joins`, `subagents` and
+        `outbox`. An "item" has the fields of `outbox`, and its `body`. Lists stop at 100, and subagents at 10
+        dispatches.
+        """
         journal = await self._source()
         is_call = await journal.get(calls.CALLS, *calls.key_of(check_text(id, "id")))
         found = {"type": "question", "id": id} if is_call else await self.resolve(id)
@@ -94,7 +113,7 @@ class Inspector:
         kinds: Collection[str] | None = None,
         limit: int | None = None,
     ) -> AsyncGenerator[Report, None]:
-        """A session's entries, oldest first. With `limit` and no `after`, the newest."""
+        """A session's entries, each as a dict, oldest first. With `limit` and no `after`, the newest."""
         split_session_key(check_text(session_key, "session_key"))
         for name, value in (("after", after), ("limit", limit)):
             if value is not None:
@@ -146,7 +165,11 @@ class Inspector:
     async def failures(
         self, *, since: int = 0, agent: str | None = None, aborted: bool = False
     ) -> AsyncGenerator[Report, None]:
-        """The submissions that failed at or after a time in epoch ms, newest first; or those `aborted`."""
+        """The submissions that failed, or with `aborted` those that were aborted, newest first.
+
+        `since` is the earliest time of settlement, in epoch milliseconds. Each is a dict like
+        `SubmissionInfo`.
+        """
         check_integer(since, "since")
         agent = None if agent is None else check_text(agent, "agent")
         search = Search("aborted" if aborted else "failed", agent, ABSENT, since)
@@ -161,24 +184,29 @@ class Inspector:
             await trio.lowlevel.checkpoint()
 
     async def schedules(self, *, agent: str | None = None) -> AsyncGenerator[Report, None]:
-        """Every schedule, by its session's key and its name."""
+        """Every schedule, as a dict like `Schedule`, by its session's key and its name."""
         prefix = _key_prefix(agent)
         query = Query(SCHEDULES, beginning_with("session_key", prefix), SCHEDULES.key)
         async for row in rows(await self._source(), query):
             yield to_json(row.record())
 
     async def outbox(self, *, dead: bool = False) -> AsyncGenerator[Report, None]:
-        """The items still owed, in order, and then the dead ones. With `dead`, only those."""
+        """The items still owed, in order, and then the dead ones. With `dead`, only those.
+
+        Each has its `id`, `sink`, `session_key`, `attempt` and `last_error`. Its `state` is "due",
+        "retrying", "blocked" by an earlier item, "stalled" or "dead", and `reason` explains that.
+        """
         async for item in list_outbox(await self._source(), dead_only=dead):
             yield item
 
     async def check(
         self, *, full: bool = False, on_progress: Callable[[int], object] | None = None
     ) -> Report:
-        """Test every row against the invariants. `on_progress` gets the number of rows done.
+        """Test that the stored rows agree with each other. `on_progress` gets the number of rows done.
 
-        The database's own check of its storage is one long read, so a large database gets it only
-        with `full`.
+        The report has `ok`, and up to 100 `findings`, each with its `invariant`, `table`, `key` and
+        `problem`. The database's own check of its storage is one long read, so over 128 MiB it is made only
+        with `full`, and `storage_checked` says whether it was.
         """
         return await Checker(self._source, on_progress).run(full=full)
 

@@ -14,10 +14,12 @@ Overlap: TypeAlias = Literal["skip", "queue"]
 
 @attrs.frozen(kw_only=True)
 class Schedule:
-    """A schedule as it stands. Times are epoch milliseconds, and `next_at` is `None` once none is left.
+    """A schedule as it stands, with the terms that `session.schedule` was given, but not its message.
 
-    `last_submission_id` and `last_due_at` are those of the latest run to be queued, and `last_outcome`
-    and `last_error` those of the latest to end. `skipped` counts the runs that were left out.
+    `at`, `next_at` and `last_due_at` are epoch milliseconds. `next_at` is `None` once no time is left, and
+    the schedule then stays listed. `last_submission_id` and `last_due_at` are those of the latest run to be
+    queued, and `last_outcome` and `last_error` those of the latest to end. `skipped` counts the runs that
+    were left out, such as for `catch_up`, `overlap` or a full backlog.
     """
 
     session_key: str

@@ -35,8 +35,11 @@ _SOURCES = {"input": (SUBMISSIONS, PAYLOADS), "settlement": (SUBMISSIONS,)}
 class Entry:
     """One item of a session's history. Offsets start at 1, and are never used again.
 
-    `at` is in epoch milliseconds: when an input was accepted, or when the turn of any other entry settled.
-    It is `None` if that is no longer known, and plays no part in comparisons.
+    For an "input", `data` is the message as a dict, and for a "settlement" the settlement as one. For a
+    "note" or a "summary", it is what the handler passed to `turn.append` or `turn.compact`.
+
+    `at` is in epoch milliseconds: when an input was accepted, or when the turn of any other entry settled. It
+    is `None` if that is no longer known, and plays no part in comparisons.
     """
 
     offset: int

@@ -27,7 +27,12 @@ _CURSOR = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
 
 @attrs.frozen(kw_only=True)
 class SubmissionInfo:
-    """How a submission ended. `hub.get` has its message and its result."""
+    """How a submission ended, as `hub.submissions` lists it. `hub.get` has its message and its result.
+
+    `agent`, `id` and `session` are the arguments of its `hub.session`. `outcome` and `error` are as in its
+    `Settlement`. Times are epoch milliseconds, and `attempts` is how often its handler began. `retry_of` is
+    the submission that it retries, and `retried_as` its own retry, if it has one.
+    """
 
     submission_id: str
     session_key: str

@@ -25,6 +25,8 @@ class DispatchAdmission(Generic[S]):
 
 @attrs.frozen(kw_only=True, slots=False)
 class InsertRow:
+    """What `insert_if_absent` must store. `payload` is the whole input, as JSON text."""
+
     submission_id: str
     store_session_id: str
     kind: Kind
@@ -38,10 +40,17 @@ class AdmissionBackend(Protocol[S_co]):
     A row is an object or a mapping with `kind` and `payload`, the latter as text or already parsed.
     """
 
-    def get_dispatch_receipt(self, submission_id: str, /) -> Any: ...
-    def insert_if_absent(self, row: InsertRow, /) -> Any: ...
-    def get_existing(self, submission_id: str, /) -> Any: ...
-    def parse_submission(self, row: Any, /) -> S_co: ...
+    def get_dispatch_receipt(self, submission_id: str, /) -> Any:
+        """Return the `DispatchReceipt` that a deleted session left for this id, or `None`."""
+
+    def insert_if_absent(self, row: InsertRow, /) -> Any:
+        """Store the row, unless one has its submission id."""
+
+    def get_existing(self, submission_id: str, /) -> Any:
+        """Return the row with this id, which may be the one just inserted."""
+
+    def parse_submission(self, row: Any, /) -> S_co:
+        """Turn a row from `get_existing` into whatever the admission should hold."""
 
 
 _Steps = Generator[Any, Any, DispatchAdmission[S]]

@@ -66,6 +66,7 @@ def submission_store_session_id(input: _Addressed) -> str:
 
 
 def create_dispatch_agent_submission_input(dispatch: DispatchInput) -> SubmissionInput:
+    """Make the input that `admit_dispatch` stores, whose submission id is the `dispatch_id`."""
     fields = attrs.asdict(dispatch, recurse=False)
     return SubmissionInput(kind="dispatch", submission_id=fields.pop("dispatch_id"), **fields)
 

@@ -30,7 +30,12 @@ def _as_tuple(attachments: tuple[Json, ...] | list[Json]) -> tuple[Json, ...]:
 
 @attrs.frozen(slots=False)
 class Message:
-    """What is sent to a session. `submission_id` and `actor` are filled in for the handler."""
+    """What is sent to a session: text in `body`, and any JSON in `data` and `attachments`.
+
+    `type` is a label of your choice. The coordinator's own messages have `kind="signal"`, with the `type`
+    "completion" from subagents, "message" for mail, and "idle". `submission_id` and `actor` are filled in for
+    the handler.
+    """
 
     body: str
     kind: Literal["user", "signal"] = attrs.field(default="user", kw_only=True)
@@ -43,7 +48,11 @@ class Message:
 
 @attrs.frozen(eq=False)
 class Route:
-    """Where replies go: a sink, and a target that only the sink understands."""
+    """Where replies go: a sink's name, and a JSON `target` that only the sink understands.
+
+    `meta` is JSON that changes with each message, such as the id to quote. Routes that differ only in it are
+    equal.
+    """
 
     sink: str
     target: Json
@@ -60,7 +69,7 @@ class Route:
 
 @attrs.frozen(kw_only=True, slots=False)
 class Durability:
-    """A budget: how many attempts in all, and the absolute deadline."""
+    """How many attempts a submission may have in all, and its deadline in epoch milliseconds."""
 
     max_retry: int
     timeout_at: int
@@ -93,29 +102,39 @@ class SubmissionInput(_Input):
 
 @attrs.frozen(kw_only=True, slots=False)
 class DispatchInput(_Input):
+    """What `admit_dispatch` takes. `dispatch_id` becomes the submission's id, so a repeat is harmless."""
+
     dispatch_id: str
 
 
 @attrs.frozen(kw_only=True)
 class AttemptRef:
+    """One attempt at a submission. Only the present attempt may change a running submission."""
+
     submission_id: str
     attempt_id: str
 
 
 @attrs.frozen(kw_only=True)
 class ClaimRef(AttemptRef):
+    """A new attempt, with the worker that makes it and the end of its lease in epoch milliseconds."""
+
     owner_id: str
     lease_expires_at: int
 
 
 @attrs.frozen(kw_only=True)
 class Lease:
+    """Which worker runs a submission, and until when it counts as alive, in epoch milliseconds."""
+
     owner_id: str
     lease_expires_at: int
 
 
 @attrs.frozen(kw_only=True)
 class AttemptMarker:
+    """Evidence that an attempt began at `created_at`. Recovery leaves it alone for a lease from then."""
+
     submission_id: str
     attempt_id: str
     created_at: int
@@ -131,6 +150,8 @@ class DispatchReceipt:
 
 @attrs.frozen(kw_only=True)
 class SettledRecord:
+    """An outcome to reserve. `result_text` becomes the submission's result."""
+
     type: Literal["submission_settled"] = "submission_settled"
     submission_id: str
     outcome: Outcome
@@ -141,6 +162,8 @@ class SettledRecord:
 
 @attrs.frozen(kw_only=True)
 class SettlementObligation:
+    """A reserved outcome, whose `record` you must write elsewhere before you finalize it."""
+
     submission_id: str
     store_session_id: str
     attempt_id: str
@@ -150,7 +173,11 @@ class SettlementObligation:
 
 @attrs.frozen
 class Failure:
-    """Why a submission did not complete. `type` is the exception's class, where there was one."""
+    """Why a submission did not complete. `type` is the exception's class, where there was one.
+
+    `code` is "raised" by the handler, "timed_out", "exhausted" after `max_attempts` interruptions, "aborted",
+    "unknown_agent" if a deploy removed that, or "invalid" if its message, result or state is unusable.
+    """
 
     code: FailureCode
     type: str
@@ -159,7 +186,10 @@ class Failure:
 
 @attrs.frozen(kw_only=True, slots=False)
 class Settlement:
-    """The one outcome of a submission. `answered_by` names the turn that a joined message was part of."""
+    """The one outcome of a submission: "completed" with a `result`, or "failed" or "aborted" with an `error`.
+
+    If a turn took this message, `answered_by` is that turn's submission id.
+    """
 
     submission_id: str
     outcome: Outcome
@@ -170,7 +200,11 @@ class Settlement:
 
 @attrs.frozen(kw_only=True, slots=False)
 class Receipt:
-    """Proof that a message is durable. `uid` names this incarnation of the instance."""
+    """Proof that a message is durable. Pass `submission_id` to `hub.wait` for its outcome.
+
+    `duplicate` says that its key had been used, and this is the first receipt. `accepted_at` is in epoch
+    milliseconds. `uid` identifies the instance, and differs if that is deleted and made again.
+    """
 
     submission_id: str
     accepted_at: int
@@ -180,9 +214,15 @@ class Receipt:
 
 @attrs.frozen(kw_only=True)
 class Submission:
-    """A submission as it stands. `input` is `None` only if the stored payload is unreadable.
+    """A submission as it stands. `input.message` is what was sent. Times are epoch milliseconds.
 
-    A coordinator shows a message that is not yet due as `delayed`, with sequence 0.
+    `status` is "delayed" until it is due, with `sequence` 0, then "queued", "running" or "joined" to the turn
+    `joined_into`, and at last "settled", with its `outcome`. "joining" and "terminalizing" are halfway to
+    those last two. `input` is `None` only if what was stored is unreadable.
+
+    `attempt_count` is how often its handler began. `excused_attempts` of those, which a clean stop or a
+    durable wait ended, do not count against the limit, `max_retry`. `canonical_ready_at` is when it was
+    marked ready to run.
     """
 
     sequence: int
@@ -212,4 +252,5 @@ class Submission:
 
     @property
     def session_key(self) -> str:
+        """Its session's key, which is the same as `store_session_id`."""
         return self.store_session_id

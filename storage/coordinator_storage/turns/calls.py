@@ -131,7 +131,10 @@ class LastTry:
 
 @attrs.frozen(kw_only=True)
 class Question:
-    """What a turn has asked, and is waiting for `hub.answer` to answer."""
+    """What a turn has asked with `turn.ask`. Pass its `id` to `hub.answer`.
+
+    `data` is what the turn gave. `expires_at` is when it times out, in epoch milliseconds, if it does.
+    """
 
     id: str
     submission_id: str

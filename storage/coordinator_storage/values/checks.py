@@ -86,7 +86,12 @@ def to_ms(seconds: float) -> int:
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """What a caller may store. `message_bytes` covers every stored value; `backlog` is per session."""
+    """What a caller may store. Reading what is already stored is never limited.
+
+    `message_bytes`, at most 128 MiB, and `depth`, at most 300, bound every JSON value, and not only messages.
+    `name_bytes` bounds ids, names and keys. `backlog` is how many messages may wait in one session, with
+    delayed ones counted apart.
+    """
 
     message_bytes: int = 16 * 2**20
     depth: int = 100
