@@ -7,7 +7,6 @@ cancelled, and a fault in one connection ends no other.
 """
 
 import logging
-import math
 import os
 import signal
 import socket
@@ -64,6 +63,7 @@ class Server:
         self._accepting = trio.CancelScope()
         self._serving = trio.CancelScope()
         self._idle: set[trio.CancelScope] = set()
+        self._on_http2: set[Http2Connection] = set()
 
     @trio.lowlevel.enable_ki_protection
     async def run(self) -> None:
@@ -77,6 +77,8 @@ class Server:
         self._serving.relative_deadline = _LAST_RESPONSES_SECONDS
         for scope in (self._accepting, *self._idle):
             scope.cancel()
+        for connection in self._on_http2:
+            connection.stop()
 
     @trio.lowlevel.enable_ki_protection
     async def _serve(self, stream: trio.SocketStream) -> None:
@@ -105,16 +107,13 @@ class Server:
             logger.warning("a connection failed", exc_info=True)
 
     async def _serve_http2(self, stream: trio.SocketStream, data: bytes) -> None:
-        def note_busy(is_busy: bool) -> None:
-            (self._idle.discard if is_busy else self._idle.add)(scope)
-            rest = 0 if self._accepting.cancel_called else _SILENCE_SECONDS
-            scope.relative_deadline = math.inf if is_busy else rest
-
-        with trio.CancelScope() as scope:
-            try:
-                await Http2Connection(stream, self._respond, note_busy).run(data)
-            finally:
-                self._idle.discard(scope)
+        self._on_http2.add(connection := Http2Connection(stream, self._respond, _SILENCE_SECONDS))
+        try:
+            if self._accepting.cancel_called:
+                connection.stop()
+            await connection.run(data)
+        finally:
+            self._on_http2.remove(connection)
 
     async def _respond(
         self, method: bytes, target: bytes, headers: Headers, receive: Receive, send: Send
