@@ -46,7 +46,7 @@ from .features.subagents.providers import KnownProviders, Providers
 from .limiter import ByteLimiter
 from .measures import Measurements
 from .records import SessionInfo, Statistics
-from .session import Session
+from .session import Session, key_of
 from .supervisors.root import Root
 from .traces import Tracer
 from .waiting import find_submission, unknown_submission, wait_for_settlement
@@ -258,10 +258,7 @@ class Coordinator:
         """The open questions, oldest first: all of them, or those of one session and its subagents."""
         await checkpoint()
         questions = self._root.current().feature(Questions)
-        key = session if session is None or isinstance(session, str) else getattr(session, "key", session)
-        if key is not None and not isinstance(key, str):
-            raise InvalidInput(f"session must be a Session or its key, not {type(session).__name__}")
-        rows = await questions.list_open(key and check_text(key, "session"))
+        rows = await questions.list_open(None if session is None else key_of(session, "session"))
         return [calls.question_of(row) for row in rows]
 
     async def answer(self, question_id: str, value: Json, *, actor: dict[str, Json] | None = None) -> bool:

@@ -20,11 +20,13 @@ from coordinator_storage.values import (
     ABSENT,
     Absent,
     Json,
+    Limits,
     check_integer,
     check_moment,
     check_name,
     check_priority,
     check_seconds,
+    check_text,
     clean_json,
     clean_object,
     show,
@@ -52,6 +54,25 @@ from .watching import Watch, open_watch
 
 _ROW_BYTES = 1024  # About what a submission costs besides its message.
 _SLICE_BYTES = 2**20
+
+
+def as_list(items: object, what: str, limits: Limits) -> list[Any]:
+    """An endless iterable is read no further than a backlog could hold."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InvalidInput(f"{what} must be a list, not {type(items).__name__}")
+    listed = [item for _, item in zip(range(limits.backlog + 1), items, strict=False)]
+    if len(listed) > limits.backlog:
+        raise Overloaded(
+            f"over {limits.backlog} {what} cannot fit the backlog (Limits.backlog); send fewer at once"
+        )
+    return listed
+
+
+def key_of(session: object, what: str) -> str:
+    """It takes a key, or any kind of handle: a blocking client's is no `Session`."""
+    if not isinstance(key := getattr(session, "key", session), str):
+        raise InvalidInput(f"{what} must be a Session or its key, not {type(session).__name__}")
+    return check_text(key, what)
 
 
 class Session:
@@ -136,8 +157,9 @@ class Session:
 
         `keys` has a key or `None` for each. The other keywords are those of `send`, and apply to all.
         """
-        listed = self._as_list(messages, "messages")
-        listed_keys = [None] * len(listed) if keys is None else self._as_list(keys, "keys")
+        limits = self._root.settings.limits
+        listed = as_list(messages, "messages", limits)
+        listed_keys = [None] * len(listed) if keys is None else as_list(keys, "keys", limits)
         if len(listed_keys) != len(listed):
             raise InvalidInput(
                 f"there are {len(listed)} messages and {len(listed_keys)} keys; give one for each"
@@ -183,17 +205,6 @@ class Session:
         if caller := engine.current_caller():
             engine.feature(Waits).check_for_deadlock(caller.attempt, self.key)
         return (await self._admit(request, (message,), (key,)))[0]
-
-    def _as_list(self, items: Iterable[Json], what: str) -> list[Json]:
-        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-            raise InvalidInput(f"{what} must be a list, not {type(items).__name__}")
-        backlog = self._root.settings.limits.backlog
-        listed = [item for _, item in zip(range(backlog + 1), items, strict=False)]
-        if len(listed) > backlog:
-            raise Overloaded(
-                f"over {backlog} {what} cannot fit the backlog (Limits.backlog); send fewer at once"
-            )
-        return listed
 
     def _request(
         self,

@@ -17,6 +17,7 @@ import trio
 from coordinator_storage import CoordinatorError, NotFound, Unavailable, open_store
 from coordinator_storage.codec import to_json
 from coordinator_storage.inspection.naming import Sort, guess
+from coordinator_storage.submissions.inputs import instance_prefix
 
 from .. import Receipt
 from .terminal import Report, inert, print_line
@@ -33,14 +34,14 @@ class _Owner(NamedTuple):
     hub: "Coordinator"
     database: str
     namespace: str | None
+    is_at_server: bool
 
     def resolve(self, name: str, among: Collection[Sort], *, must_exist: bool = True) -> Report:
         async def look_up() -> Report:
             async with open_store(self.database, read_only=True, namespace=self.namespace) as store:
                 return await store.inspector.resolve(name, among=among, must_exist=must_exist)
 
-        is_remote = self.database.lower().startswith(("http://", "https://"))
-        return guess(name, among) if is_remote else trio.run(look_up)
+        return guess(name, among) if self.is_at_server else trio.run(look_up)
 
     def session(self, found: Report) -> "Session":
         return self.hub.session(**found["session"])
@@ -70,13 +71,14 @@ def _acting(command: Callable[..., _Done]) -> click.Command:
     @wraps(command)
     def invoke(database: str, namespace: str | None, timeout: float, as_json: bool, **options: Any) -> None:
         try:
+            from ..client.finding import is_server_url
             from ..sync import connect
         except ModuleNotFoundError as error:
             raise click.ClickException(str(error)) from None
         token = os.environ.get(TOKEN_VARIABLE) or None
         try:
             with connect(database, timeout=timeout, token=token, namespace=namespace) as hub:
-                done = command(_Owner(hub, database, namespace), **options)
+                done = command(_Owner(hub, database, namespace, is_server_url(database)), **options)
         except CoordinatorError as error:
             raise click.ClickException(
                 inert(error).replace("pass token=", f"set ${TOKEN_VARIABLE}")
@@ -161,9 +163,10 @@ def abort(owner: _Owner, id: str) -> _Done:
     found = owner.resolve(id, ["session", "submission"])
     if found["type"] == "session":
         ids = owner.session(found).abort()
+        nothing = "Nothing to abort: the session has no unsettled work."
     else:
         ids = [found["id"]] if owner.hub.abort(found["id"]) else []
-    nothing = "Nothing to abort: it has settled, or has joined another turn."
+        nothing = "Nothing to abort: it has settled, or has joined another turn."
     return _Done({"submission_ids": ids}, "\n".join(f"Aborting {id}." for id in ids) or nothing)
 
 
@@ -197,12 +200,14 @@ def dismiss(owner: _Owner, id: str) -> _Done:
 @click.argument("id", required=False, metavar="")
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def erase(owner: _Owner, person: str, id: str | None, yes: bool) -> _Done:
-    """Forget a person, such as chat/alice: all of their sessions, and all that those hold."""
+    """Forget a person, such as chat/alice: all of their sessions, and all that those hold.
+
+    If the agent's name has a slash, give the name and the id as two arguments.
+    """
     agent, id = (person, id) if id is not None else person.partition("/")[::2]
     if not (agent and id):
         raise click.UsageError("name the agent and the id, like chat/alice")
-    prefix = owner.hub.session(agent, id).key.removesuffix("default")
-    page = owner.hub.sessions(agent=agent, after=prefix, limit=_COUNTED_SESSIONS)
+    page = owner.hub.sessions(agent=agent, after=instance_prefix(agent, id), limit=_COUNTED_SESSIONS)
     count = sum(info.id == id for info in page)
     person_id, _, name = id.rpartition("/")
     if not count and person_id and name and owner.hub.session(agent, person_id, name).history(limit=1):

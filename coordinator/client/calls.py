@@ -1,6 +1,5 @@
 """One call of a client: its arguments become a request, and the response its result."""
 
-import os
 import re
 import secrets
 import sys
@@ -14,8 +13,8 @@ from typing import Any, BinaryIO
 
 import attrs
 
-from coordinator_storage.errors import InvalidInput, NotFound
-from coordinator_storage.journal.backups import check_backup_target, sync_file, sync_folder
+from coordinator_storage.errors import NotFound
+from coordinator_storage.journal.backups import backup_path, check_backup_target, sync_file, sync_folder
 from coordinator_storage.submissions.records import Receipt
 from coordinator_storage.values import ABSENT
 
@@ -161,12 +160,10 @@ def _first_receipt(receipt: Receipt, has_own_key: bool) -> Receipt:
 
 
 async def back_up(link: Link, path: Any) -> None:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise InvalidInput("a backup's target must be the path of a new file")
-    check_backup_target(Path(path))
+    check_backup_target(path := backup_path(path))
     await link.persist(
         Tries(link.timeout, time.monotonic(), is_slow=True),
-        partial(_download, link, Path(path)),
+        partial(_download, link, path),
         lambda hub: hub.backup(path),
     )
 

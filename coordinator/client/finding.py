@@ -152,9 +152,13 @@ class _InPostgres:
         return str(nobody_listens(self.name)) if text is None else from_text(text, Listener)
 
 
+def is_server_url(target: str) -> bool:
+    return target.lower().startswith(("http://", "https://"))
+
+
 def finder_for(target: Database, namespace: str | None, token: str | None) -> Finder:
     token = None if token is None else check_token(token, "the token")
-    if isinstance(target, str) and target.lower().startswith(("http://", "https://")):
+    if isinstance(target, str) and is_server_url(target):
         if namespace is not None:
             raise InvalidInput("namespace is for Postgres; a server has one database")
         return _AtUrl(target, token)

@@ -11,7 +11,6 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from datetime import datetime, timedelta
-from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -19,7 +18,7 @@ import attrs
 
 from coordinator_storage.codec import copy_record, to_json
 from coordinator_storage.directory.records import DirectoryEntry
-from coordinator_storage.errors import InvalidInput, Overloaded
+from coordinator_storage.errors import InvalidInput
 from coordinator_storage.submissions.inputs import clean_message, clean_route, message_to_json
 from coordinator_storage.submissions.records import Message, Route
 from coordinator_storage.values import (
@@ -34,7 +33,7 @@ from coordinator_storage.values import (
     show,
 )
 
-from ..session import Session
+from ..session import Session, as_list, key_of
 from .records import from_json
 
 
@@ -191,13 +190,6 @@ def _decode_entry(value: Json, what: str) -> DirectoryEntry:
     return entry
 
 
-def _copy_session(value: object, what: str, limits: Limits) -> str:
-    key = getattr(value, "key", value)
-    if not isinstance(key, str):
-        raise InvalidInput(f"{what} must be a Session or its key, not {type(value).__name__}")
-    return key
-
-
 _MESSAGE = Kind(
     schema={"anyOf": [TEXT.schema, object_schema(_MESSAGE_FIELDS, ["body"])]},
     copy=lambda value, _, limits: clean_message(value, limits)[0],
@@ -224,13 +216,7 @@ _ENTRY = Kind(
 
 def _list_of(kind: Kind) -> Kind:
     def copy(items: Any, what: str, limits: Limits) -> list[Any]:
-        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-            raise InvalidInput(f"{what} must be a list, not {type(items).__name__}")
-        if len(listed := list(islice(items, limits.backlog + 1))) > limits.backlog:
-            raise Overloaded(
-                f"over {limits.backlog} {what} cannot fit the backlog (Limits.backlog); send fewer at once"
-            )
-        return [kind.copy(item, what, limits) for item in listed]
+        return [kind.copy(item, what, limits) for item in as_list(items, what, limits)]
 
     def decode(items: Json, what: str) -> list[Any]:
         if not isinstance(items, list):
@@ -285,7 +271,7 @@ _KINDS: dict[frozenset[Any], Any] = {
         (str, Message, _MESSAGE),
         (Route, _ROUTE),
         (DirectoryEntry, _ENTRY),
-        (str, Session, attrs.evolve(TEXT, copy=_copy_session)),
+        (str, Session, attrs.evolve(TEXT, copy=lambda value, what, _: key_of(value, what))),
         (Collection[str], _NAMES),
         (tuple[str, str], _PAIR),
     ]

@@ -8,6 +8,12 @@ from pathlib import Path
 from ..errors import InvalidInput
 
 
+def backup_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise InvalidInput("a backup's target must be the path of a new file")
+    return Path(path)
+
+
 def check_backup_target(path: Path) -> None:
     if path.parts and path.parts[0].startswith("postgres") and path.parts[0].endswith(":"):
         raise InvalidInput("a backup goes to a SQLite file; for a Postgres target, use `coordinator copy`")

@@ -7,7 +7,6 @@ its owner throws away all that it had in memory and starts a new one.
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -17,6 +16,7 @@ from ..environment import Environment
 from ..errors import Busy, Closed, CoordinatorError, InvalidInput, Unavailable
 from ..loops import Future, checkpoint, runs_on_trio
 from .backend import Backend
+from .backups import backup_path
 from .changes import Batch, Transaction
 from .tables import Lookup, Query, Read, Table, Values
 
@@ -218,10 +218,9 @@ class Journal:
 
     @runs_on_trio
     async def backup(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-            raise InvalidInput("a backup's target must be the path of a new file")
+        target = backup_path(path)
         await self.flush()
-        await self.backend.backup(Path(path))
+        await self.backend.backup(target)
 
     # Reading what is current
 

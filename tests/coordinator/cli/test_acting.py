@@ -69,7 +69,9 @@ def test_answer_and_abort(run, hub, by):
     assert run("abort", second.submission_id) == f"Aborting {second.submission_id}.\n"
     assert hub.wait(second.submission_id).outcome == "aborted"
     assert json.loads(run("abort", f"ask/{by}", "--json")) == {"submission_ids": [third.submission_id]}
-    assert "Nothing to abort" in run("abort", first.submission_id)
+    assert "it has settled" in run("abort", first.submission_id)
+    hub.wait(third.submission_id)
+    assert "no unsettled work" in run("abort", f"ask/{by}")
 
 
 def test_retry_and_dismiss(run, hub, by, tmp_path):

@@ -97,7 +97,8 @@ class Client:
             await self.flush()
 
     async def read(self, *, acknowledge=True):
-        assert (data := await self.stream.receive_some()), "the server has closed the connection"
+        data = await self.stream.receive_some()
+        assert data, "the server has closed the connection"
         for event in self.h2.receive_data(data):
             self.events.append(event)
             if isinstance(event, events.DataReceived):
