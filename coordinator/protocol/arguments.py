@@ -10,6 +10,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -22,6 +23,7 @@ from coordinator_storage.errors import InvalidInput
 from coordinator_storage.submissions.inputs import clean_message, clean_route, message_to_json
 from coordinator_storage.submissions.records import Message, Route
 from coordinator_storage.values import (
+    EPOCH,
     Absent,
     Json,
     Limits,
@@ -35,6 +37,9 @@ from coordinator_storage.values import (
 
 from ..session import Session, as_list, key_of
 from .records import from_json
+
+_EARLIEST_MS = 10**11
+"""It is in 1973. As seconds it would be in the year 5138."""
 
 
 def _unchanged(value: Any, *_: object) -> Any:
@@ -127,13 +132,15 @@ def _copy_moment(value: Any, what: str, limits: Limits) -> datetime:
 
 
 def _decode_moment(value: Json, what: str) -> datetime:
-    """A number is refused: seconds, taken for milliseconds, would be a time long past and so due at once."""
-    try:
+    """A small number is refused: seconds, taken for milliseconds, would be long past and so due at once."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, int) and value >= _EARLIEST_MS:
+            return EPOCH + timedelta(milliseconds=value)
         return datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        raise InvalidInput(
-            f'{what} must be a time like "2031-05-17T08:00:00+02:00", not {show(value)}'
-        ) from None
+    raise InvalidInput(
+        f'{what} must be a time like "2031-05-17T08:00:00+02:00", '
+        f"or epoch milliseconds like 1936764000000, not {show(value)}"
+    )
 
 
 TEXT = Kind(schema={"type": "string"}, copy=_copy_text)
@@ -151,14 +158,15 @@ _FLAG = Kind(
     decode_text=lambda text, what: _decode_flag({"true": True, "false": False}.get(text), what),
 )
 _JSON = Kind(schema={}, copy=clean_json)
+_ISO_TIME: Json = {"type": "string", "format": "date-time"}
 _MOMENT = Kind(
-    schema={"type": "string", "format": "date-time"},
+    schema={"anyOf": [_ISO_TIME, {"type": "integer", "minimum": _EARLIEST_MS}]},
     copy=_copy_moment,
     encode=datetime.isoformat,
     decode=_decode_moment,
 )
 _SINCE = Kind(
-    schema={"anyOf": [_MOMENT.schema, _INTEGER.schema]},
+    schema={"anyOf": [_ISO_TIME, _INTEGER.schema]},
     copy=lambda value, what, _: (check_integer if isinstance(value, int) else check_moment)(value, what),
     decode_text=lambda text, what: (parse_integer if text.isdecimal() else _decode_moment)(text, what),
 )

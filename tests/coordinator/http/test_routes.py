@@ -364,6 +364,9 @@ def test_a_schedule_is_set_listed_and_removed(client):
     assert (made["name"], made["tz"], made["skipped"]) == ("a/b", "Europe/Berlin", 0)
     once = client.put(f"{path}/once", json={"message": {"body": "go"}, "at": "2999-01-01T00:00:00Z"}).json()
     assert client.get(path).json()["schedules"] == [made, once]
+    for name, read in ("a%2Fb", made), ("once", once):
+        times = {field: read[field] for field in ("cron", "tz", "every", "at", "catch_up", "overlap")}
+        assert client.put(f"{path}/{name}", json={"message": "go", **times}).json() == read
     after = {"after": json.dumps([made["session_key"], "a/b"]), "limit": 1}
     assert client.get("/schedules", params=after).json()["schedules"] == [once]
     assert [client.delete(f"{path}/once").json()["removed"] for _ in range(2)] == [True, False]
@@ -371,12 +374,13 @@ def test_a_schedule_is_set_listed_and_removed(client):
 
 
 def test_a_message_may_say_when_it_is_for(client):
-    for fields in {"at": "2001-01-01T00:00:00+02:00"}, {"interrupt": True, "priority": 3}:
+    for fields in {"at": "2001-01-01T00:00:00+02:00"}, {"at": 10**12}, {"interrupt": True, "priority": 3}:
         assert (
             client.post("/sessions/echo/timely/prompt", json={"message": "hi", **fields}).json()["outcome"]
             == "completed"
         )
-    for fields in {"at": "2001-01-01T00:00:00"}, {"at": 5}, {"interrupt": "no"}, {"priority": 101}:
+    times = ["2001-01-01T00:00:00", 1_900_000_000, 1_900_000_000 * 10**6, 10**400, 1.9e12, True]
+    for fields in *({"at": time} for time in times), {"interrupt": "no"}, {"priority": 101}:
         assert (
             client.post("/sessions/echo/timely/messages", json={"message": "hi", **fields}).status_code == 400
         )
