@@ -1,5 +1,6 @@
 """From a request to the arguments of its operation, and from the result to a response."""
 
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cache
@@ -24,6 +25,9 @@ from .responses import NoContent, Reply, reply_with_list, wait_for_disconnect
 
 Handler: TypeAlias = Callable[..., Awaitable[object]]
 """It is given the `Call`, and then its arguments."""
+
+_LEAST_WAIT_SECONDS = 0.1
+"""Even what is there already takes a moment to read."""
 
 
 @cache
@@ -126,9 +130,8 @@ class Call:
         operation, arguments = self.operation, self._arguments()
         if not operation.waits:
             return await self._reply(await handler(self, **arguments))
-        with anyio.move_on_after(
-            parse_seconds(self._query["wait"], "wait") if "wait" in self._query else None
-        ):
+        seconds = parse_seconds(self._query["wait"], "wait") if "wait" in self._query else math.inf
+        with anyio.move_on_after(max(seconds, _LEAST_WAIT_SECONDS)):
             async with self.while_connected():
                 result = await handler(self, **arguments)
             return await self._reply(result)
@@ -152,12 +155,15 @@ class Call:
             await wait_for_disconnect(self.request.receive)
             tasks.cancel_scope.cancel()
 
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(cancel_at_disconnect)
+        # Raised through the group, an error would come out wrapped, perhaps along with a cancellation.
+        error: Exception | None = ClientDisconnect()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(cancel_at_disconnect)
+            try:
                 yield
-                tasks.cancel_scope.cancel()
-                return
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
-        raise ClientDisconnect
+                error = None
+            except Exception as raised:
+                error = raised
+            tasks.cancel_scope.cancel()
+        if error is not None:
+            raise error

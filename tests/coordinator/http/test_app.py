@@ -15,7 +15,7 @@ from starlette.testclient import TestClient
 
 import coordinator.aio
 import coordinator.http
-from coordinator import InvalidInput, open_coordinator
+from coordinator import Closed, InvalidInput, open_coordinator
 from coordinator.http import create_app
 from coordinator.http.openapi import describe
 from coordinator.http.routes import ROUTES, find_route
@@ -121,6 +121,39 @@ async def test_an_unexpected_error_is_logged_and_not_shown(monkeypatch, caplog):
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal")
     assert "secret" in caplog.text
     assert "secret" not in response.text
+
+
+async def test_an_error_at_the_moment_that_a_wait_runs_out_is_no_fault(monkeypatch, autojump_clock):
+    async def stop_in_the_last_moment(submission_id):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(5)
+        raise Closed("it has stopped")
+
+    async with (
+        open_coordinator(":memory:", agents=agents) as hub,
+        client_of(create_app(hub, token=TOKEN)) as client,
+    ):
+        id = (await hub.session("ask", "a").send("?")).submission_id
+        monkeypatch.setattr(hub, "wait", stop_in_the_last_moment)
+        for path, status in (f"/submissions/{id}/settlement", 204), (f"/submissions/{id}", 200):
+            assert (await client.get(path, params={"wait": 5})).status_code == status
+            assert (await client.get(path, params={"wait": 6})).status_code == 503
+
+
+async def test_a_wait_of_no_time_gives_what_is_there_already(autojump_clock):
+    async with (
+        open_coordinator(":memory:", agents=agents) as hub,
+        client_of(create_app(hub, token=TOKEN)) as client,
+    ):
+
+        async def status_of(path):
+            return (await client.get(path, params={"wait": 0})).status_code
+
+        settled = (await hub.session("echo", "a").prompt("x")).submission_id
+        assert await status_of("/idle") == 200
+        asking = (await hub.session("ask", "a").send("?")).submission_id
+        for id, status in (settled, 200), (asking, 204), ("unknown", 404):
+            assert await status_of(f"/submissions/{id}/settlement") == status
 
 
 def scope_of(method, path):
