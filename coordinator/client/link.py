@@ -5,6 +5,7 @@ nothing the second time. The keys are in the database, so the next owner knows t
 if it has become the owner itself.
 """
 
+import errno
 import json
 import math
 import time
@@ -37,6 +38,8 @@ _HELD_SECONDS = 1.0
 _OVERVIEW_PATIENCE_SECONDS = 2.0
 _LONGEST_TARGET_BYTES = 32 * 2**10
 _OF_A_GATEWAY = (502, 503, 504)
+_NO_LISTENER = (f"[Errno {errno.ECONNREFUSED}]", f"[Errno {errno.ENOENT}]")
+"""httpx gives the system's error only as text. Any other is our own trouble, such as too many open files."""
 
 _WIDEST = Limits(message_bytes=128 * 2**20, depth=300, name_bytes=2**20, backlog=2**20)
 _NOTHING_KNOWN = Statistics(
@@ -214,7 +217,9 @@ class Link:
         except httpx.ConnectError as error:
             if self._endpoint is not None and self._endpoint.socket is None:
                 raise Unavailable(f"cannot connect to {self._endpoint.url}: {error}") from None
-            raise nobody_listens(self.name) from None
+            if str(error).startswith(_NO_LISTENER):
+                raise nobody_listens(self.name) from None
+            raise Unavailable(f"cannot connect to the owner of {self.name}: {error}") from None
         except httpx.TimeoutException:
             tries.note_doubt()
             tries.note_silence()

@@ -1,5 +1,6 @@
 """Finding an owner, and who can reach it."""
 
+import errno
 import os
 import socket
 import stat
@@ -13,6 +14,7 @@ import anyio
 import pytest
 from sse_starlette.sse import AppStatus
 
+import coordinator
 from coordinator import CoordinatorError, InvalidInput, Message, Unavailable
 from coordinator.http import listening
 from coordinator.protocol.sockets import link_to
@@ -150,6 +152,22 @@ def test_an_owner_that_is_silent_is_given_up_on(tmp_path):
         for call in (hub.sessions, partial(hub.wait, "x"), partial(hub.erase, "a", "b")):
             with pytest.raises(Unavailable, match="does not answer"):
                 call()
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_client_with_too_many_open_files_does_not_blame_the_owner(is_blocking, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    async def call():
+        async with coordinator.connect(file, timeout=0.01) as hub:
+            await hub.sessions()
+
+    (file := tmp_path / "bot.db").touch()
+    (tmp_path / "bot.db.sock").touch()
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    with pytest.raises(Unavailable, match=r"cannot connect to the owner of .*Too many open files"):
+        connect(file, timeout=0.01).sessions() if is_blocking else anyio.run(call, backend="trio")
 
 
 def test_a_gateways_errors_are_tried_again_and_another_programs_answers_are_named():
