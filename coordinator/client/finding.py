@@ -107,9 +107,10 @@ class _BesideFile:
 
 
 class _InPostgres:
-    """When an owner dies, every call in flight looks at once. One asks, and the rest take its last answer.
+    """When an owner dies, every call in flight looks at once. One asks, and the rest try again a moment later.
 
-    That needs no lock, which a fork could leave held.
+    They must not go back to the last owner meanwhile: if it is frozen, that would use up their time. None of
+    this needs a lock, which a fork could leave held; a child only has to ask for itself.
     """
 
     blocks = True
@@ -122,11 +123,15 @@ class _InPostgres:
         self.database: tuple[str, str | None] | None = url, namespace
         self._token = token
         self._next_look = -math.inf
-        self._found: Listener | str = f"{self.name} has not yet said where its owner listens"
+        self._looker_pid = os.getpid()
+        self._unknown = f"{self.name} has not yet said where its owner listens"
+        self._found: Listener | str = self._unknown
 
     def find(self) -> Endpoint:
-        if (now := time.monotonic()) >= self._next_look:
-            self._next_look = now + _LONGEST_LOOK_SECONDS
+        if (now := time.monotonic()) >= self._next_look or self._looker_pid != os.getpid():
+            self._next_look, self._looker_pid = now + _LONGEST_LOOK_SECONDS, os.getpid()
+            if isinstance(self._found, Listener):
+                self._found = self._unknown
             try:
                 self._found = self._look()
             finally:

@@ -16,8 +16,9 @@ from sse_starlette.sse import AppStatus
 
 import coordinator
 from coordinator import CoordinatorError, InvalidInput, Message, Unavailable
+from coordinator.client import finding
 from coordinator.http import listening
-from coordinator.protocol.sockets import link_to
+from coordinator.protocol.sockets import Listener, link_to
 from coordinator.sync import connect
 from coordinator_storage import copy_database
 
@@ -142,6 +143,25 @@ async def test_streams_go_on_while_the_owners_uvicorn_shuts_down(entry, file, mo
         await anyio.sleep(0.05)
         await hub.session("echo", "alice").prompt("x")
         assert len([await anext(watch) for _ in range(3)]) == 3
+
+
+def test_while_one_call_asks_postgres_for_the_owner_no_other_goes_back_to_the_last(monkeypatch):
+    """That one may be frozen, and would take the rest of the call's time."""
+
+    def look():
+        port = ports.pop()
+        if port == 2:
+            with pytest.raises(Unavailable):
+                finder.find()
+            with monkeypatch.context() as forked:
+                forked.setattr(os, "getpid", lambda: -1)
+                assert finder.find().url.port == 3
+        return Listener(host="elsewhere", uid=0, socket="", url=f"http://127.0.0.1:{port}/")
+
+    finder, ports = finding.finder_for("postgresql://127.0.0.1/bot", None, TOKEN), [3, 2, 1]
+    monkeypatch.setattr(finder, "_look", look)
+    monkeypatch.setattr(finding, "_BETWEEN_LOOKS_SECONDS", 0)
+    assert [finder.find().url.port for _ in range(2)] == [1, 2]
 
 
 def test_an_owner_that_is_silent_is_given_up_on(tmp_path):
