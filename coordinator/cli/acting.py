@@ -16,8 +16,7 @@ import trio
 
 from coordinator_storage import CoordinatorError, NotFound, Unavailable, open_store
 from coordinator_storage.codec import to_json
-from coordinator_storage.inspection.naming import Sort, guess
-from coordinator_storage.submissions.inputs import instance_prefix
+from coordinator_storage.inspection.naming import Sort, guess, name_instance
 
 from .. import Receipt
 from .terminal import Report, inert, print_line
@@ -204,10 +203,10 @@ def erase(owner: _Owner, person: str, id: str | None, yes: bool) -> _Done:
 
     If the agent's name has a slash, give the name and the id as two arguments.
     """
-    agent, id = (person, id) if id is not None else person.partition("/")[::2]
+    agent, id, prefix = name_instance(person, id)
     if not (agent and id):
         raise click.UsageError("name the agent and the id, like chat/alice")
-    page = owner.hub.sessions(agent=agent, after=instance_prefix(agent, id), limit=_COUNTED_SESSIONS)
+    page = owner.hub.sessions(agent=agent, after=prefix, limit=_COUNTED_SESSIONS)
     count = sum(info.id == id for info in page)
     person_id, _, name = id.rpartition("/")
     if not count and person_id and name and owner.hub.session(agent, person_id, name).history(limit=1):

@@ -107,7 +107,7 @@ class _BesideFile:
 
 
 class _InPostgres:
-    """When an owner dies, every call in flight looks at once. One asks, and the rest try again a moment later.
+    """When an owner dies, every call in flight looks at once. One asks, and the rest try again soon.
 
     They must not go back to the last owner meanwhile: if it is frozen, that would use up their time. None of
     this needs a lock, which a fork could leave held; a child only has to ask for itself.

@@ -14,7 +14,7 @@ from ..errors import InvalidInput, NotFound
 from ..journal import Condition, Journal, Lookup, Query, Table
 from ..outbox.items import ITEMS
 from ..sessions.tables import DELAYED, SESSIONS
-from ..submissions.inputs import session_key, split_session_key
+from ..submissions.inputs import instance_prefix, session_key, split_session_key
 from ..submissions.tables import SUBMISSIONS, unsettled
 from ..turns.calls import CALLS, key_of
 from .paging import Report, rows
@@ -54,6 +54,12 @@ def guess(name: str, among: Collection[Sort]) -> Report:
     if list(among) == ["session"]:
         raise _not_found(name, among, is_session=False)
     return {"type": None, "id": name}
+
+
+def name_instance(name: str, id: str | None) -> tuple[str, str, str]:
+    """From `agent/id`, or from the two apart: the agent, the id, and what its sessions' keys begin with."""
+    agent, id = name.partition("/")[::2] if id is None else (name, id)
+    return agent, id, instance_prefix(agent, id)
 
 
 def _new_sessions(name: str, keys: list[str]) -> list[_Named]:
