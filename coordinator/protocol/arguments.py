@@ -10,8 +10,8 @@ import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
-from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -19,10 +19,11 @@ import attrs
 
 from coordinator_storage.codec import copy_record, to_json
 from coordinator_storage.directory.records import DirectoryEntry
-from coordinator_storage.errors import InvalidInput, Overloaded
+from coordinator_storage.errors import InvalidInput
 from coordinator_storage.submissions.inputs import clean_message, clean_route, message_to_json
 from coordinator_storage.submissions.records import Message, Route
 from coordinator_storage.values import (
+    EPOCH,
     Absent,
     Json,
     Limits,
@@ -34,8 +35,11 @@ from coordinator_storage.values import (
     show,
 )
 
-from ..session import Session
+from ..session import Session, as_list, key_of
 from .records import from_json
+
+_EARLIEST_MS = 10**11
+"""It is in 1973. As seconds it would be in the year 5138."""
 
 
 def _unchanged(value: Any, *_: object) -> Any:
@@ -128,13 +132,15 @@ def _copy_moment(value: Any, what: str, limits: Limits) -> datetime:
 
 
 def _decode_moment(value: Json, what: str) -> datetime:
-    """A number is refused: seconds, taken for milliseconds, would be a time long past and so due at once."""
-    try:
+    """A small number is refused: seconds, taken for milliseconds, would be long past and so due at once."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, int) and value >= _EARLIEST_MS:
+            return EPOCH + timedelta(milliseconds=value)
         return datetime.fromisoformat(value)
-    except (TypeError, ValueError):
-        raise InvalidInput(
-            f'{what} must be a time like "2031-05-17T08:00:00+02:00", not {show(value)}'
-        ) from None
+    raise InvalidInput(
+        f'{what} must be a time like "2031-05-17T08:00:00+02:00", '
+        f"or epoch milliseconds like 1936764000000, not {show(value)}"
+    )
 
 
 TEXT = Kind(schema={"type": "string"}, copy=_copy_text)
@@ -152,14 +158,15 @@ _FLAG = Kind(
     decode_text=lambda text, what: _decode_flag({"true": True, "false": False}.get(text), what),
 )
 _JSON = Kind(schema={}, copy=clean_json)
+_ISO_TIME: Json = {"type": "string", "format": "date-time"}
 _MOMENT = Kind(
-    schema={"type": "string", "format": "date-time"},
+    schema={"anyOf": [_ISO_TIME, {"type": "integer", "minimum": _EARLIEST_MS}]},
     copy=_copy_moment,
     encode=datetime.isoformat,
     decode=_decode_moment,
 )
 _SINCE = Kind(
-    schema={"anyOf": [_MOMENT.schema, _INTEGER.schema]},
+    schema={"anyOf": [_ISO_TIME, _INTEGER.schema]},
     copy=lambda value, what, _: (check_integer if isinstance(value, int) else check_moment)(value, what),
     decode_text=lambda text, what: (parse_integer if text.isdecimal() else _decode_moment)(text, what),
 )
@@ -191,13 +198,6 @@ def _decode_entry(value: Json, what: str) -> DirectoryEntry:
     return entry
 
 
-def _copy_session(value: object, what: str, limits: Limits) -> str:
-    key = getattr(value, "key", value)
-    if not isinstance(key, str):
-        raise InvalidInput(f"{what} must be a Session or its key, not {type(value).__name__}")
-    return key
-
-
 _MESSAGE = Kind(
     schema={"anyOf": [TEXT.schema, object_schema(_MESSAGE_FIELDS, ["body"])]},
     copy=lambda value, _, limits: clean_message(value, limits)[0],
@@ -224,13 +224,7 @@ _ENTRY = Kind(
 
 def _list_of(kind: Kind) -> Kind:
     def copy(items: Any, what: str, limits: Limits) -> list[Any]:
-        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-            raise InvalidInput(f"{what} must be a list, not {type(items).__name__}")
-        if len(listed := list(islice(items, limits.backlog + 1))) > limits.backlog:
-            raise Overloaded(
-                f"over {limits.backlog} {what} cannot fit the backlog (Limits.backlog); send fewer at once"
-            )
-        return [kind.copy(item, what, limits) for item in listed]
+        return [kind.copy(item, what, limits) for item in as_list(items, what, limits)]
 
     def decode(items: Json, what: str) -> list[Any]:
         if not isinstance(items, list):
@@ -285,7 +279,7 @@ _KINDS: dict[frozenset[Any], Any] = {
         (str, Message, _MESSAGE),
         (Route, _ROUTE),
         (DirectoryEntry, _ENTRY),
-        (str, Session, attrs.evolve(TEXT, copy=_copy_session)),
+        (str, Session, attrs.evolve(TEXT, copy=lambda value, what, _: key_of(value, what))),
         (Collection[str], _NAMES),
         (tuple[str, str], _PAIR),
     ]

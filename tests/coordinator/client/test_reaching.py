@@ -1,5 +1,6 @@
 """Finding an owner, and who can reach it."""
 
+import errno
 import os
 import socket
 import stat
@@ -13,9 +14,11 @@ import anyio
 import pytest
 from sse_starlette.sse import AppStatus
 
+import coordinator
 from coordinator import CoordinatorError, InvalidInput, Message, Unavailable
+from coordinator.client import finding
 from coordinator.http import listening
-from coordinator.protocol.sockets import link_to
+from coordinator.protocol.sockets import Listener, link_to
 from coordinator.sync import connect
 from coordinator_storage import copy_database
 
@@ -142,6 +145,25 @@ async def test_streams_go_on_while_the_owners_uvicorn_shuts_down(entry, file, mo
         assert len([await anext(watch) for _ in range(3)]) == 3
 
 
+def test_while_one_call_asks_postgres_for_the_owner_no_other_goes_back_to_the_last(monkeypatch):
+    """That one may be frozen, and would take the rest of the call's time."""
+
+    def look():
+        port = ports.pop()
+        if port == 2:
+            with pytest.raises(Unavailable):
+                finder.find()
+            with monkeypatch.context() as forked:
+                forked.setattr(os, "getpid", lambda: -1)
+                assert finder.find().url.port == 3
+        return Listener(host="elsewhere", uid=0, socket="", url=f"http://127.0.0.1:{port}/")
+
+    finder, ports = finding.finder_for("postgresql://127.0.0.1/bot", None, TOKEN), [3, 2, 1]
+    monkeypatch.setattr(finder, "_look", look)
+    monkeypatch.setattr(finding, "_BETWEEN_LOOKS_SECONDS", 0)
+    assert [finder.find().url.port for _ in range(2)] == [1, 2]
+
+
 def test_an_owner_that_is_silent_is_given_up_on(tmp_path):
     (tmp_path / "bot.db").touch()
     with socket.socket(socket.AF_UNIX) as frozen, connect(tmp_path / "bot.db", timeout=0.1) as hub:
@@ -150,6 +172,22 @@ def test_an_owner_that_is_silent_is_given_up_on(tmp_path):
         for call in (hub.sessions, partial(hub.wait, "x"), partial(hub.erase, "a", "b")):
             with pytest.raises(Unavailable, match="does not answer"):
                 call()
+
+
+@pytest.mark.parametrize("is_blocking", [True, False])
+def test_a_client_with_too_many_open_files_does_not_blame_the_owner(is_blocking, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    async def call():
+        async with coordinator.connect(file, timeout=0.01) as hub:
+            await hub.sessions()
+
+    (file := tmp_path / "bot.db").touch()
+    (tmp_path / "bot.db.sock").touch()
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    with pytest.raises(Unavailable, match=r"cannot connect to the owner of .*Too many open files"):
+        connect(file, timeout=0.01).sessions() if is_blocking else anyio.run(call, backend="trio")
 
 
 def test_a_gateways_errors_are_tried_again_and_another_programs_answers_are_named():
