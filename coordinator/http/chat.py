@@ -1,13 +1,13 @@
 """The routes behind the AI SDK's `useChat`. An assistant message is a submission, and has its id."""
 
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
 
 import anyio
 from sse_starlette import ServerSentEvent
 
 from coordinator_storage.errors import Conflict, CoordinatorError, InvalidInput, NotFound
 from coordinator_storage.sessions.history import Entry
+from coordinator_storage.submissions.inputs import split_session_key
 from coordinator_storage.submissions.records import Message, Submission
 from coordinator_storage.turns.calls import Question, retry_id
 from coordinator_storage.values import Json, check_integer
@@ -17,7 +17,7 @@ from ..protocol.records import to_ascii
 from ..records import SessionStatus
 from ..watching import Watch
 from .calls import Call
-from .chunks import QUESTION_TOOL, Answer, Chunk, Part, text_of, tool_of
+from .chunks import Answer, Chunk, Part, calls_under_review, text_of
 from .events import Events
 from .responses import Forbidden, NoContent
 
@@ -56,20 +56,24 @@ class ChatStream(Events):
         self, watch: Watch, answer: Answer, id: str, is_settled: bool
     ) -> AsyncIterator[Iterable[Chunk]]:
         call, pause = self._call, _FIRST_LOOK_SECONDS
+        questions: list[Question] = []
         yield answer.start()
         while not is_settled:
             with anyio.move_on_after(pause) as quiet:
                 event = await anext(watch, None)
             if self._is_stopping.is_set() or (not quiet.cancelled_caught and event is None):
                 raise CoordinatorError(_STOPPING)
+            if quiet.cancelled_caught and questions:
+                yield answer.ask(questions)
+                return
             if quiet.cancelled_caught:
-                pause, status = min(2 * pause, _LAST_LOOK_SECONDS), await call.session.status()
-                if status.submission_id == id and (questions := await _waited_for(call, status)):
-                    yield answer.ask(questions)
-                    return
+                status = await call.session.status()
+                questions = await _waited_for(call, status) if status.submission_id == id else []
+                # What the turn emitted during this look comes before its question, so the watch is read again.
+                pause = _FIRST_LOOK_SECONDS if questions else min(2 * pause, _LAST_LOOK_SECONDS)
                 is_settled = status.state == "idle" and pause == _LAST_LOOK_SECONDS  # It has been deleted.
             elif event is not None and event.submission_id == id:
-                pause = 4 * _FIRST_LOOK_SECONDS
+                pause, questions = 4 * _FIRST_LOOK_SECONDS, []
                 if isinstance(event, Entry):
                     is_settled = event.kind == "settlement"
                 else:
@@ -152,21 +156,35 @@ async def _latest_retry(call: Call, id: str) -> str:
     return id
 
 
+async def _takes_a_reason(call: Call, question: Question) -> bool:
+    """Say whether its asker reads a string as a denial. To `if await turn.ask(...)`, one would be a yes."""
+    if calls_under_review(question.data):
+        return True
+    tool = question.data.get("tool") if isinstance(question.data, dict) else None
+    status = await call.hub.session(*split_session_key(question.session_key)).status()
+    return any((wait.id, wait.name) == (question.id, f"approve {tool}") for wait in status.waiting_for)
+
+
 async def _give_answers(call: Call, parts: list[Part]) -> set[str]:
     """Return the ids of the questions that took them."""
-    answers: dict[object, Any] = {}
+    answers: dict[str, Json] = {}
+    reasons: dict[str, str] = {}
     for part in parts:
         approval = part["approval"] if isinstance(part.get("approval"), dict) else {}
         id = approval.get("id", part.get("toolCallId"))
         if part.get("state") == "approval-responded":
             if not isinstance(approval.get("id"), str) or type(approval.get("approved")) is not bool:
                 raise InvalidInput("an answered approval needs its id, and approved: true or false")
-            reason = approval.get("reason") if tool_of(part) != QUESTION_TOOL else None
-            answers[id] = approval["approved"] or (isinstance(reason, str) and reason) or False
+            answers[id] = approval["approved"]
+            if not answers[id] and isinstance(reason := approval.get("reason"), str) and reason:
+                reasons[id] = reason
         elif part.get("state") == "output-available" and isinstance(id, str):
             answers[id] = part.get("output")
-    ids = [question.id for question in await call.reach.questions(call.session.key) if question.id in answers]
-    return {id for id in ids if await call.hub.answer(id, answers[id])}
+    questions = [it for it in await call.reach.questions(call.session.key) if it.id in answers]
+    answers |= {
+        it.id: reasons[it.id] for it in questions if it.id in reasons and await _takes_a_reason(call, it)
+    }
+    return {it.id for it in questions if await call.hub.answer(it.id, answers[it.id])}
 
 
 async def send_message(

@@ -10,10 +10,14 @@ that call's part gets the question. The others ask first, so there the call take
 
 The client sends its answers once every call in the message's last step has one, and again after each
 response for as long as that holds. So no response that ends a turn may leave a call unfinished.
+
+A framework may ask about each of its calls before it runs any, so an approval can come back several times.
+Every response begins a step, and fails the approvals that came too late. One that still stands in an earlier
+step than the last was therefore taken.
 """
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from coordinator_storage.submissions.records import Settlement
@@ -25,7 +29,7 @@ from ..records import Delta, Reset
 Chunk: TypeAlias = dict[str, Json]
 Part: TypeAlias = dict[str, Json]
 
-QUESTION_TOOL = "question"
+_QUESTION_TOOL = "question"
 """The name for a question that is not a framework's approval."""
 
 _DISCARDED = {"providerMetadata": {"coordinator": {"discarded": True}}}
@@ -39,7 +43,7 @@ def text_of(result: Json) -> str:
     return json.dumps(result, ensure_ascii=False)
 
 
-def tool_of(part: Part) -> str:
+def _tool_of(part: Part) -> str:
     return str(part.get("toolName") or part["type"].removeprefix("tool-"))
 
 
@@ -148,21 +152,33 @@ def _announce(id: str, tool: _Tool, **more: Any) -> Chunk:
     }
 
 
+def calls_under_review(data: Json) -> list[Json]:
+    """Those of a question from LangChain's human-in-the-loop middleware, in either of its modes."""
+    if _has(data, action_requests=list, review_configs=list) and len(data) == 2:
+        return [call for call in data["action_requests"] if _has(call, name=str, args=dict)]
+    is_one = _has(data, type=str, tool_call_id=str, name=str, args=dict, description=str)
+    return [data] if is_one and data["type"] == "tool_approval" else []
+
+
 def _asked_in(question: Question) -> _Tool:
     data = question.data
+    if len(calls := calls_under_review(data)) == 1:
+        return _Tool(calls[0]["name"], calls[0]["args"])
     is_approval = _has(data, tool=str) and "arguments" in data
-    return _Tool(data["tool"], data["arguments"]) if is_approval else _Tool(QUESTION_TOOL, data)
+    return _Tool(data["tool"], data["arguments"]) if is_approval else _Tool(_QUESTION_TOOL, data)
 
 
 class Answer:
     """`parts` are those that the message has already, and `accepted` the questions they have answered."""
 
-    def __init__(self, id: str, parts: Collection[Part] = (), accepted: Collection[str] = ()) -> None:
+    def __init__(self, id: str, parts: Sequence[Part] = (), accepted: Collection[str] = ()) -> None:
         self._id = id
         self._text = _Text("".join(part["text"] for part in parts if _has(part, text=str)))
         calls = {part["toolCallId"]: part for part in parts if _has(part, toolCallId=str)}
         self._responses = {id: it for id, it in calls.items() if it.get("state") == "approval-responded"}
-        self._accepted = accepted
+        last_step = max((n for n, part in enumerate(parts) if part["type"] == "step-start"), default=0)
+        taken_earlier = (it for it in parts[:last_step] if it.get("state") == "approval-responded")
+        self._accepted = {*accepted, *(part["approval"]["id"] for part in taken_earlier)}
         self._parts = {id: id for id in calls}
         """By the id of a call that is known, that of its part."""
         self._unfinished = {id for id, it in calls.items() if it.get("state") == "input-available"}
@@ -178,12 +194,12 @@ class Answer:
                 yield {"type": "tool-output-error", "toolCallId": id, "errorText": _CLOSED}
             elif not part["approval"]["approved"]:
                 yield {"type": "tool-output-denied", "toolCallId": id}
-            elif tool_of(part) == QUESTION_TOOL:
+            elif _tool_of(part) == _QUESTION_TOOL:
                 yield {"type": "tool-output-available", "toolCallId": id, "output": True}
             else:
                 self._unfinished.add(id)
                 if part["approval"]["id"] == id:
-                    self._approved[id] = _Tool(tool_of(part), part.get("input"))
+                    self._approved[id] = _Tool(_tool_of(part), part.get("input"))
 
     def take(self, event: Delta | Reset) -> Iterator[Chunk]:
         if isinstance(event, Reset):

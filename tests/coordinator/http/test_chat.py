@@ -6,13 +6,16 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
+import trio
 
-from coordinator import Delta, Reset, Settlement
+from coordinator import Agent, Delta, Reset, Session, Settlement, open_coordinator
+from coordinator.http import create_app
 from coordinator.http.chunks import Answer
 
 from ...conftest import lacking_npm_packages
-from .servers import AUTHORIZATION, BOT, eventually, run_server
+from .servers import AUTHORIZATION, BOT, TOKEN, eventually, run_server
 
 SDK = Path(__file__).with_name("ai_sdk")
 OPTIONS = ("--sinks", f"{BOT}:sinks", "--drain", "0")
@@ -31,14 +34,20 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module", params=["ai6", "ai7"])
-def node(request):
+@contextmanager
+def running_node(package):
     if not (shutil.which("node") and (SDK / "node_modules").is_dir()):
         lacking_npm_packages(SDK)
-    command, pipe = ["node", SDK / "chats.js", request.param], subprocess.PIPE
+    command, pipe = ["node", SDK / "chats.js", package], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
         yield process
         process.kill()
+
+
+@pytest.fixture(scope="module", params=["ai6", "ai7"])
+def node(request):
+    with running_node(request.param) as process:
+        yield process
 
 
 class Page:
@@ -103,7 +112,7 @@ def test_tools_and_approvals(node, server):
     page = Page(node, server, "shop")
     for response, refund, answer in [
         ({"approved": True}, "output-available", True),
-        ({"approved": False, "reason": "too much"}, "output-denied", "too much"),
+        ({"approved": False, "reason": "too much"}, "output-denied", False),  # A string would be true.
     ]:
         asking = page.finish("sendMessage", {"text": "refund"})
         before = ["Looking. ", ("tool-find", "output-available")]
@@ -193,6 +202,30 @@ def test_a_stream_is_resumed_after_a_kill(node, tmp_path):
         (tmp_path / "go").touch()
         state = page.until(lambda state: not state["calls"])
     assert (len(state["messages"]), parts_of(state)) == (2, ["One, two, three."])
+
+
+async def test_what_a_turn_says_while_it_is_looked_at_comes_before_its_question(monkeypatch, autojump_clock):
+    is_looked_at, look = trio.Event(), Session.status
+
+    async def asks(turn):
+        await is_looked_at.wait()
+        turn.emit("One thing first.")
+        await turn.ask("sure", "Sure?")
+
+    async def slow_look(session):
+        if (await look(session)).state == "running":
+            is_looked_at.set()
+            await trio.sleep(1)
+        return await look(session)
+
+    monkeypatch.setattr(Session, "status", slow_look)
+    async with open_coordinator(":memory:", agents=[Agent("asks", asks)]) as hub:
+        transport = httpx.ASGITransport(create_app(hub, token=TOKEN))
+        async with httpx.AsyncClient(transport=transport, headers=AUTHORIZATION) as client:
+            message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "go"}]}
+            response = await client.post("http://localhost/sessions/asks/a/chat", json={"message": message})
+    assert "One thing first." in response.text.partition("tool-approval-request")[0]
+    assert "tool-approval-request" in response.text
 
 
 @pytest.mark.parametrize(
