@@ -12,7 +12,7 @@ from coordinator_storage.codec import from_text
 from coordinator_storage.errors import InvalidInput, Unavailable
 from coordinator_storage.journal.opening import Database, check_database, is_postgres
 
-from ..protocol.sockets import LONGEST_ADDRESS_BYTES, Listener, beside, link_to
+from ..protocol.sockets import LONGEST_ADDRESS_BYTES, Listener, beside, link_to, nobody_listens
 from ..protocol.tokens import check_token
 
 _ON_A_SOCKET = httpx.URL("http://coordinator/")
@@ -36,13 +36,6 @@ class Finder(Protocol):
 
     def find(self) -> Endpoint:
         """Raises `Unavailable` if there is nowhere to try."""
-
-
-def nobody_listens(name: str) -> Unavailable:
-    return Unavailable(
-        f"no owner of {name} is listening; "
-        "start one with open_coordinator(..., shared=True), or with `coordinator serve`"
-    )
 
 
 def _on_socket(path: str, uid: int, name: str) -> Endpoint:

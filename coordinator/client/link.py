@@ -23,9 +23,10 @@ from coordinator_storage.values import Json, Limits, check_seconds
 from ..hub import Coordinator
 from ..protocol.operations import Overview
 from ..protocol.records import error_from_json, from_json, to_bytes
+from ..protocol.sockets import nobody_listens
 from ..records import Count, Statistics
 from .channels import Channel, Exchange, closed
-from .finding import Endpoint, Finder, nobody_listens
+from .finding import Endpoint, Finder
 
 T = TypeVar("T")
 

@@ -21,6 +21,7 @@ from coordinator_storage.journal import Journal
 from coordinator_storage.loops import runs_on_trio
 
 from ..hub import Coordinator
+from ..protocol.sockets import nobody_listens
 from . import guard
 from .actions import ACTIONS, Act
 from .fields import Fields, read_form
@@ -35,10 +36,6 @@ Inspect: TypeAlias = Callable[[Callable[[Journal], Awaitable[Any]]], Awaitable[A
 
 _READING = ("GET", "HEAD")
 _SMALL_FORM_BYTES = 2**14
-_NO_OWNER = (
-    "no owner is listening, so nothing was done; "
-    "start one with open_coordinator(..., shared=True), or with `coordinator serve`"
-)
 _TROUBLES: dict[type[Exception], tuple[int, str]] = {
     errors.TooLarge: (413, "That is too large"),
     errors.InvalidInput: (400, "That cannot be used"),
@@ -140,7 +137,7 @@ class Console:
     def _owner(self) -> Coordinator:
         """A client's call would wait for an owner to come, and a person wants to be told."""
         if self.hub is None or not self.hub.statistics().available:
-            raise errors.Unavailable(_NO_OWNER)
+            raise errors.Unavailable(f"nothing was done, as {nobody_listens('the database')}")
         return self.hub
 
     @runs_on_trio

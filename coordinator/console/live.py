@@ -4,7 +4,6 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 
-from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
 from coordinator_storage.errors import CoordinatorError
@@ -12,17 +11,15 @@ from coordinator_storage.submissions.inputs import split_session_key
 from coordinator_storage.values import Json
 
 from ..hub import Coordinator
+from ..protocol.streaming import Events
 from ..records import Delta, Reset
 from ..watching import Watch
 from .wording import brief, legible
 
-_SEND_TIMEOUT_SECONDS = 60.0
-
 
 async def stream_session(hub: Coordinator, key: str, exits: AsyncExitStack) -> Response:
     watch = await exits.enter_async_context(hub.session(*split_session_key(key)).watch(draft=True))
-    exits.enter_context(suppress(TimeoutError))  # The page of a browser that was dropped connects again.
-    return EventSourceResponse(_events(watch), send_timeout=_SEND_TIMEOUT_SECONDS)
+    return Events(_events(watch))
 
 
 async def _events(watch: Watch) -> AsyncIterator[str]:

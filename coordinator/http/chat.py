@@ -14,11 +14,11 @@ from coordinator_storage.values import Json, check_integer
 
 from ..protocol.operations import HISTORY_PAGE, LONGEST_HISTORY_PAGE
 from ..protocol.records import to_ascii
+from ..protocol.streaming import Events
 from ..records import SessionStatus
 from ..watching import Watch
 from .calls import Call
 from .chunks import Answer, Chunk, Part, calls_under_review, text_of
-from .events import Events
 from .responses import Forbidden, NoContent
 
 _FIRST_LOOK_SECONDS, _LAST_LOOK_SECONDS = 0.05, 1.0

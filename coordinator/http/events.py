@@ -3,30 +3,17 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
 
-from sse_starlette import EventSourceResponse, ServerSentEvent
-from starlette.types import Receive, Scope, Send
+from sse_starlette import ServerSentEvent
 
 from coordinator_storage.errors import Unavailable
 from coordinator_storage.sessions.history import Entry
 
-from ..protocol.records import EVENTS, PING_SECONDS, to_ascii
+from ..protocol.records import EVENTS, to_ascii
+from ..protocol.streaming import Events
 from ..watching import Watch
 
-_SEND_TIMEOUT_SECONDS = 60.0
 _NAMES = {kind: name for name, kind in EVENTS.items()}
-
-
-class Events(EventSourceResponse):
-    media_type = "text/event-stream"
-
-    def __init__(self, events: AsyncIterator[ServerSentEvent], **options: Any) -> None:
-        super().__init__(events, sep="\n", ping=PING_SECONDS, send_timeout=_SEND_TIMEOUT_SECONDS, **options)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(TimeoutError):  # A client that is dropped for not reading resumes like any other.
-            await super().__call__(scope, receive, send)
 
 
 class EventStream(Events):

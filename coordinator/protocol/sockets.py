@@ -14,7 +14,7 @@ from pathlib import Path
 
 import attrs
 
-from coordinator_storage.errors import InvalidInput
+from coordinator_storage.errors import InvalidInput, Unavailable
 from coordinator_storage.values import digest
 
 LONGEST_ADDRESS_BYTES = 100
@@ -56,3 +56,10 @@ def link_to(path: str) -> Path:
     with suppress(FileExistsError):
         link.symlink_to(path)
     return link
+
+
+def nobody_listens(name: str) -> Unavailable:
+    return Unavailable(
+        f"no owner of {name} is listening; "
+        "start one with open_coordinator(..., shared=True), or with `coordinator serve`"
+    )

@@ -176,7 +176,7 @@ async def test_a_worker_that_is_not_the_owner_serves_it_too_and_says_when_it_can
     async with coordinator.connect(durable_database) as hub, signed_in(hub) as client:
         assert "No owner is running" in words_of(await client.get(""))
         refused = await client.post(address("send", key=key), data={"message": "third"})
-        assert "nothing was done" in words_of(refused, 503)
+        assert "Nothing was done, as no owner" in words_of(refused, 503)
 
 
 @pytest.mark.parametrize("name", ["redeliver", "dismiss"])
