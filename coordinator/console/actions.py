@@ -10,7 +10,7 @@ from coordinator_storage.errors import Conflict, InvalidInput, NotFound
 from coordinator_storage.inspection.bounded.searching import read_tenant
 from coordinator_storage.journal import Journal
 from coordinator_storage.submissions.inputs import split_session_key
-from coordinator_storage.values import Json
+from coordinator_storage.values import Json, digest
 
 from ..hub import Coordinator
 from .fields import Fields, parse_json
@@ -42,9 +42,9 @@ async def _send(act: Act) -> Done:
     key = act.query.need("key")
     session = act.hub.session(*split_session_key(key))
     tenant = await act.inspect(lambda journal: read_tenant(journal, key))
-    receipt = await session.send(
-        act.form.typed_text("message"), key=act.form.get("once"), tenant=tenant, actor=_ACTOR
-    )
+    text, once = act.form.typed_text("message"), act.form.get("once")
+    # Going back may bring up a form that was sent, and then another text in it is another message.
+    receipt = await session.send(text, key=once and digest([once, text]), tenant=tenant, actor=_ACTOR)
     return Done(f"{'Already sent' if receipt.duplicate else 'Sent'} to {short_name(key)}")
 
 

@@ -7,8 +7,8 @@ from coordinator_storage.errors import NotFound
 from coordinator_storage.inspection.bounded import attention, searching, timetables, traffic, waterfall
 from coordinator_storage.inspection.bounded.previews import read_queue
 from coordinator_storage.inspection.bounded.taking import MOST_ITEMS, Count
-from coordinator_storage.inspection.bounded.work import Work, read_work, ready_at
-from coordinator_storage.inspection.details import describe_session, outline_submission
+from coordinator_storage.inspection.bounded.work import Work, count_subagents, read_work, ready_at
+from coordinator_storage.inspection.details import MOST_LISTED, describe_session, outline_submission
 from coordinator_storage.inspection.naming import resolve
 from coordinator_storage.inspection.survey import summarize_session, warnings_of
 from coordinator_storage.journal import Journal
@@ -121,14 +121,18 @@ async def _session(look: Look) -> Values:
         await read_newest_history(journal, key, before=first, limit=1, enough_bytes=0) if first > 1 else []
     )
     begun = {entry.submission_id for entry in entries}
-    asked = [wait["id"] for wait in session["waits"] if wait["kind"] == "ask"]
+    asked = await attention.find_questions_of(journal, key) if session["waits"] else []
+    questions = await attention.read_questions(journal, asked[:_LISTED])
     return {
         "session": session,
+        "subagents": await count_subagents(journal, key, session["subagents"]),
+        "schedules": Count(len(session["schedules"]), len(session["schedules"]) < MOST_LISTED),
         "entries": entries,
         "earlier": first if earlier else None,
         "is_newest": before is None,
         "queue": [message for message in queue if message["submission_id"] not in begun],
-        "questions": await attention.read_questions(journal, asked[:_LISTED]),
+        "questions": questions,
+        "has_more_questions": len(questions) < len(asked),
     }
 
 
@@ -141,10 +145,12 @@ async def _turn(look: Look) -> Values:
     state, asked = turn["outcome"] or turn["status"], []
     if state == "running":  # What the header read of all sessions may end before this one.
         session = await summarize_session(journal, turn["session_key"], look.work.owner)
-        state = session["state"] if session and session["submission_id"] == id else state
-        asked = await attention.find_questions_of(journal, turn["session_key"], id)
+        if session and session["submission_id"] == id:
+            state, asked = session["state"], await attention.find_questions_of(journal, turn["session_key"])
+    questions = await attention.read_questions(journal, asked[:_LISTED])
     return {
         "turn": turn,
+        "joins": Count(len(turn["joins"]), len(turn["joins"]) < MOST_LISTED),
         "state": state,
         "fall": fall,
         "axis": fall and TimeAxis(fall.ready_at, fall.ends_at),
@@ -152,7 +158,8 @@ async def _turn(look: Look) -> Values:
         "page_size": waterfall.PAGE,
         "opened": opened,
         "doubtful": [line.call for line in fall.lines if waterfall.needs_rerun(line)] if fall else [],
-        "questions": await attention.read_questions(journal, asked[:_LISTED]),
+        "questions": questions,
+        "has_more_questions": len(questions) < len(asked),
     }
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {name: getattr(wording, name) for name in filters.split()}
     templates.filters |= {"to_json": json.dumps, "from_json": json.loads}
     templates.globals |= {"address": wording.address, "static": _static_address, "root": ""}
+    templates.globals["new_key"] = secrets.token_hex
     for name in templates.list_templates():
         templates.get_template(name)
     return templates

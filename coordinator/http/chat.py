@@ -69,7 +69,7 @@ class ChatStream(Events):
             if quiet.cancelled_caught:
                 status = await call.session.status()
                 questions = await _waited_for(call, status) if status.submission_id == id else []
-                # What the turn emitted during this look comes before its question, so the watch is read again.
+                # What it emitted during this look comes before its question, so the watch is read again.
                 pause = _FIRST_LOOK_SECONDS if questions else min(2 * pause, _LAST_LOOK_SECONDS)
                 is_settled = status.state == "idle" and pause == _LAST_LOOK_SECONDS  # It has been deleted.
             elif event is not None and event.submission_id == id:

@@ -94,6 +94,7 @@ async def test_a_page_says_which_figures_are_estimates_samples_or_bounds(files, 
             "newest 1,000 messages. Only",
             "lower bound",
             "8+ questions",
+            "troubled 241+ 120+",
         ):
             assert words in overview
         entries = [it async for it in store.inspector.history("agent:troubled:steps:default")]

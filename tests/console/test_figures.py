@@ -7,8 +7,10 @@ import pytest
 import trio
 
 from coordinator import Agent, Route, Sink, Subtask, open_coordinator
+from coordinator.console import pages
 from coordinator.console.wording import address
 from coordinator_storage.environment import Environment, Tuning
+from coordinator_storage.inspection import details
 from coordinator_storage.inspection.bounded import attention, timetables, waterfall, work
 from coordinator_storage.turns import calls
 
@@ -21,6 +23,16 @@ async def chat(turn):
             await turn.sleep("nap", 600)
         case "ask":
             await turn.ask("approve", "May I?")
+        case "work":
+            await turn.step("first", trio.sleep, 1)
+            await turn.step("second", trio.sleep_forever)
+        case "many":
+            for name in "abc":
+                await turn.spawn(name, Subtask(name, "chat", "sleep"))
+            await turn.take()
+            async with trio.open_nursery() as nursery:
+                for name in "abc":
+                    nursery.start_soon(turn.ask, name, "May I?")
         case "delegate":
             for name in "first", "second":
                 await turn.call(name, Subtask(f"{name}-task", "chat", "help"))
@@ -104,3 +116,37 @@ async def test_a_scheduled_run_is_not_given_the_outcome_of_the_one_before():
         await until(hub.questions)
         words = words_of(await client.get("schedules"))
         assert re.search("unsettled .* the one before completed", words)
+
+
+async def test_what_a_session_and_a_turn_have_too_many_of_is_marked(monkeypatch):
+    monkeypatch.setattr(details, "_MOST_DISPATCHES", 2)
+    for module in details, pages:
+        monkeypatch.setattr(module, "MOST_LISTED", 2)
+    monkeypatch.setattr(pages, "_LISTED", 2)
+    async with open_hub() as hub, signed_in(hub) as client:
+        session = hub.session("chat", "alice")
+        turn = await session.send("many")
+        await session.send_many(["one", "two", "three"])
+        while len(await hub.questions()) < 3:
+            await trio.sleep(0.01)
+        of_session = words_of(await client.get(address("session", key=session.key)))
+        of_turn = words_of(await client.get(address("turn", id=turn.submission_id)))
+    assert "The first 2 of 2+." in of_session
+    assert "It took 2+ more messages" in of_turn
+    for words in of_session, of_turn:
+        assert (words.count("Yes No"), "More questions are in the inbox" in words) == (2, True)
+
+
+async def test_a_running_turn_shows_the_time_since_its_last_recorded_call(autojump_clock, monkeypatch):
+    clock = autojump_clock.current_time
+    monkeypatch.setattr(Environment, "now_ms", lambda _: 1_800_000_000_000 + round(1000 * clock()))
+    async with open_hub() as hub, signed_in(hub) as client:
+        await client.get("")
+        page = address("turn", id=(await hub.session("chat", "alice").send("work")).submission_id)
+        await trio.sleep(0.5)
+        assert "Since this attempt began so far: 500 ms" in words_of(await client.get(page))
+        await trio.sleep(7.5)
+        assert "Since its last recorded call so far: 7 s" in words_of(await client.get(page))
+        await hub.session("chat", "alice").abort()
+        await hub.wait_idle()
+        assert "Since" not in words_of(await client.get(page))

@@ -1,5 +1,6 @@
 """Who is let in, what is refused, and how the console is reached under each kind of hub."""
 
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -85,6 +86,27 @@ async def test_without_its_script_an_erasure_still_asks_first_and_never_follows_
         assert len(await hub.sessions()) == 1
         assert "Erased" in words_of(await client.post(path, data={"confirmed": "yes"}))
         assert await hub.sessions() == []
+
+
+async def test_without_its_script_a_form_that_is_sent_again_acts_once():
+    def key_in(page):
+        return re.search(r'name="once" value="([^"]+)"', page.text)[1]
+
+    async with open_hub() as hub, signed_in(hub) as client:
+        session = hub.session(AGENT, "alice")
+        keys = [key_in(await client.get(address("session", key=session.key))) for _ in range(2)]
+        for text, key in ("yes", keys[0]), ("yes", keys[0]), ("no", keys[0]), ("yes", keys[1]):
+            words_of(await client.post(address("send", key=session.key), data={"message": text, "once": key}))
+        await hub.wait_idle()
+        inputs = await session.history(kinds=["input"])
+        assert [entry.data["body"] for entry in inputs] == ["a secret", "yes", "no", "yes"]
+
+        erase = address("erase", key=session.key)
+        confirmation = {"confirmed": "yes", "once": key_in(await client.post(erase))}
+        words_of(await client.post(erase, data=confirmation))
+        await session.prompt("back again")
+        words_of(await client.post(erase, data=confirmation))
+        assert len(await session.history(kinds=["input"])) == 1
 
 
 async def test_signing_in_leads_only_to_the_consoles_own_pages_under_any_mount():

@@ -191,11 +191,12 @@ function confirmed({ title, text, verb }) {
 
 async function act(form, submitter) {
   // While the outcome is in doubt the key stays, so that trying again cannot do it twice.
-  form.once ??= crypto.getRandomValues(new BigUint64Array(2)).join("");
+  form.key ??= crypto.getRandomValues(new BigUint64Array(2)).join("");
   const address = form.getAttribute("action");
   const box = form.elements.message;
   const typed = box?.value;
-  const body = new URLSearchParams([...new FormData(form, submitter), ["once", form.once]]);
+  const body = new URLSearchParams(new FormData(form, submitter));
+  body.set("once", form.key); // The server's own, for a browser without this script, changes at each refresh.
   const post = async () => {
     const response = await fetch(address, { method: "POST", body, headers: { Accept: "application/json" } });
     return { status: response.status, ...(await response.json()) };
@@ -207,9 +208,9 @@ async function act(form, submitter) {
     answer = await post();
   }
   if (answer.status !== 200) return toast(answer.text, true);
-  if (form.once === body.get("once")) form.reset();
+  if (form.key === body.get("once")) form.reset();
   else if (box?.value.startsWith(typed)) box.setRangeText("", 0, typed.length); // They have typed on.
-  form.once = null;
+  form.key = null;
   if (answer.location) {
     stored("sessionStorage", "said", answer.text);
     location.assign(answer.location);
@@ -231,7 +232,7 @@ addEventListener("submit", (event) => {
 });
 
 addEventListener("input", ({ target }) => {
-  if (target.form) target.form.once = null;
+  if (target.form) target.form.key = null;
 });
 
 addEventListener("change", ({ target }) => {

@@ -74,12 +74,12 @@ async def find_questions(journal: Journal, after: str | None) -> tuple[list[str]
     return [id for _, id in asked], None if is_whole else waits[-1][0]
 
 
-async def find_questions_of(journal: Journal, session_key: str, submission_id: str) -> list[str]:
-    """Those of one turn, oldest first."""
+async def find_questions_of(journal: Journal, session_key: str) -> list[str]:
+    """Those of one session's turn, oldest first."""
     columns = ("call_id", "kind", "waiting_since")
     query: Any = attrs.evolve(calls.waiting(session_key), columns=columns, limit=_MOST_WAITS)
     asked = sorted((since, id) for id, kind, since in await journal.select(query) if kind == "ask")
-    return [id for _, id in asked if calls.key_of(id)[0] == submission_id]
+    return [id for _, id in asked]
 
 
 async def read_failures(journal: Journal, since: int, after: str | None) -> Failures:

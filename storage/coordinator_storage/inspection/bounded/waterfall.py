@@ -74,6 +74,8 @@ class Waterfall:
     ends_at: int
     attempts: list[AttemptSpan]
     """Without those, between the first and the last, that recorded nothing."""
+    last_recorded_at: int | None
+    """When the last of its calls began or ended, if all were read."""
     lines: list[Line]
     """One page of them."""
     count: int
@@ -117,6 +119,7 @@ async def read_waterfall(
         ready_at=ready_at(row),
         ends_at=max([ends_at, *(line.last_at for line in own)]),
         attempts=_attempts(row, own),
+        last_recorded_at=max((line.last_at for line in own), default=0) if is_whole else None,
         lines=page,
         count=len(lines),
         is_whole=is_whole,

@@ -6,12 +6,14 @@ from typing import Any
 import attrs
 import trio
 
+from ...completions.tables import owed
 from ...journal import Journal, Query
 from ...submissions.tables import SubmissionRow, unsettled
 from ...turns import calls
 from ..diagnosis import Owner, turn_state
+from ..paging import Report
 from ..survey import look_for_owner
-from .taking import in_groups
+from .taking import Count, in_groups
 
 _MOST_PAGES = 6
 _MOST_WAITS = 2048
@@ -79,3 +81,10 @@ async def _having_waits(journal: Journal, keys: list[str]) -> set[str]:
         query.where = [*query.where, ("session_key", "in", tuple(some))]
         found.update(key for (key,) in await journal.select(query))
     return found
+
+
+async def count_subagents(journal: Journal, key: str, tasks: list[Report]) -> Count:
+    """`tasks` are those of the session's first open dispatches, and it may have more."""
+    listed = len({task["dispatch_id"] for task in tasks})
+    query: Query[Any] = attrs.evolve(owed(key), limit=listed + 1, columns=("dispatch_id",))
+    return Count(len(tasks), not tasks or len(await journal.select(query)) <= listed)
