@@ -1,5 +1,11 @@
-"""How long the console's pages take inside the owner, and the longest that one holds the owner's loop."""
+"""How long the console's pages take, and the longest that one holds the owner's loop.
 
+`python -m benchmarks.probes.pages FOLDER` measures both backends. It fills a SQLite file and a private
+Postgres server in that folder, unless an earlier run has.
+"""
+
+import logging
+import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
@@ -8,17 +14,30 @@ from time import perf_counter
 import httpx
 import trio
 
-from coordinator import Agent, Coordinator, Outgoing, Route, Sink, Turn, Undeliverable, open_coordinator
+from coordinator import (
+    Agent,
+    Coordinator,
+    Outgoing,
+    Route,
+    Sink,
+    Turn,
+    Undeliverable,
+    open_coordinator,
+)
 from coordinator.cli.bench.echo import echo
 from coordinator.http import create_app
+from coordinator_storage import open_store
+from coordinator_storage.copying import copy_database
+from coordinator_storage.environment import Environment
 
 from ..trial import Figures
-from .aged import session_id
+from .aged import fill, session_id
 from .checks import require
 
 _TOKEN = "benchmark"
 _CLIENTS = 100
 _LOADS = 7
+_COPIES, _TROUBLES = 1000, 10_000
 
 
 async def _nothing() -> str:
@@ -41,9 +60,9 @@ async def _refuse(_: Outgoing) -> None:
     raise Undeliverable("nobody is there")
 
 
-def _open(database: str):
+def _open(database: str, **options):
     agents = [Agent("echo", echo), Agent("troubled", _troubled)]
-    return open_coordinator(database, agents=agents, sinks=[Sink("void", _refuse)])
+    return open_coordinator(database, agents=agents, sinks=[Sink("void", _refuse)], **options)
 
 
 async def _for_each(count: int, act: Callable[[int], Awaitable[object]]) -> None:
@@ -106,31 +125,79 @@ async def _addresses(hub: Coordinator, copies: int) -> dict[str, str]:
     }
 
 
-async def _measure(database: str, copies: int, stalls: _Stalls) -> Figures:
+class _Rewound(Environment):
+    """Its clock starts from `at_ms`. A database that was filled a while ago would have an empty last hour."""
+
+    def __init__(self, at_ms: int) -> None:
+        super().__init__()
+        self._behind_ms = super().now_ms() - at_ms
+
+    def now_ms(self) -> int:
+        return super().now_ms() - self._behind_ms
+
+
+async def _time_pages(hub: Coordinator, copies: int, stalls: _Stalls) -> Figures:
     figures = {}
-    async with _open(database) as hub:
-        transport = httpx.ASGITransport(create_app(hub, token=_TOKEN))
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost/console/") as client:
-            await client.post("sign-in", data={"token": _TOKEN}, headers={"Origin": "http://localhost"})
-            await client.get("")  # The templates are compiled once.
-            commits = hub.statistics().commits
-            for title, address in (await _addresses(hub, copies)).items():
-                times, longest = [], []
-                for _ in range(_LOADS):
-                    stalls.longest, began_at = 0.0, perf_counter()
-                    require((await client.get(address)).status_code, 200, f"the status of {address}")
-                    await trio.lowlevel.checkpoint()
-                    times.append(1000 * (perf_counter() - began_at))
-                    longest.append(1000 * stalls.longest)
-                figures[title] = {
-                    "median_ms": median(times),
-                    "most_ms": max(times),
-                    "stall_ms": median(longest),
-                }
-            require(hub.statistics().commits, commits, "the commits after all pages")
+    transport = httpx.ASGITransport(create_app(hub, token=_TOKEN))
+    async with httpx.AsyncClient(transport=transport, base_url="http://localhost/console/") as client:
+        await client.post("sign-in", data={"token": _TOKEN}, headers={"Origin": "http://localhost"})
+        await client.get("")  # The templates are compiled once.
+        for title, address in (await _addresses(hub, copies)).items():
+            times, longest = [], []
+            for _ in range(_LOADS):
+                stalls.longest, began_at = 0.0, perf_counter()
+                require((await client.get(address)).status_code, 200, f"the status of {address}")
+                await trio.lowlevel.checkpoint()
+                times.append(1000 * (perf_counter() - began_at))
+                longest.append(1000 * stalls.longest)
+            figures[title] = {"median_ms": median(times), "most_ms": max(times), "stall_ms": median(longest)}
+    return figures
+
+
+async def _measure(database: str, copies: int, stalls: _Stalls) -> Figures:
+    async with open_store(database, read_only=True) as store:
+        filled_at = (await anext(store.inspector.failures()))["settled_at"]
+    async with _open(database, environment=_Rewound(filled_at + 60_000)) as hub:
+        commits = hub.statistics().commits
+        figures = await _time_pages(hub, copies, stalls)
+        require(hub.statistics().commits, commits, "the commits after all pages")
     return {"pages": figures}
 
 
 def measure(folder: Path, database: str, copies: int) -> Figures:
+    """`database` is a file, or the URL of a Postgres database that `copy` has filled."""
     stalls = _Stalls()
     return trio.run(_measure, database, copies, stalls, instruments=[stalls])
+
+
+def copy(folder: Path, database: str, url: str) -> Figures:
+    return {"rows": trio.run(copy_database, database, url)}
+
+
+def _main(folder: Path) -> None:
+    from tests.postgres_server import PostgresServer, execute
+
+    logging.disable()  # Each trouble is logged.
+    folder.mkdir(exist_ok=True)
+    file, server, mark = str(folder / "pages.db"), PostgresServer(folder, {}), folder / "filled"
+    if not mark.exists():
+        server.initialize()
+        fill(folder, file, _COPIES)
+        add_trouble(folder, file, _TROUBLES)
+    try:
+        server.start()
+        if not mark.exists():
+            copy(folder, file, server.url())
+            execute(server.url(), "vacuum analyze")  # Or the server would do it while it is measured.
+            execute(server.url(), "checkpoint")
+            mark.touch()
+        for backend, database in ("SQLite", file), ("Postgres", server.url()):
+            print(f"{backend:28}{'Median, ms':>12}{'Slowest':>12}{'Longest hold':>14}")
+            for title, it in measure(folder, database, _COPIES)["pages"].items():
+                print(f"  {title:26}{it['median_ms']:12.1f}{it['most_ms']:12.1f}{it['stall_ms']:14.1f}")
+    finally:
+        server.crash()
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]).resolve())
