@@ -14,8 +14,10 @@ from coordinator.console.app import Console
 from coordinator.console.standalone import Standalone
 from coordinator.console.wording import address, brief, duration, in_full
 from coordinator_storage import open_store
+from coordinator_storage.copying import copy_database
 from coordinator_storage.environment import Environment, Tuning
 from coordinator_storage.inspection.bounded import attention, searching, timetables, traffic, waterfall
+from coordinator_storage.journal.postgres.reading import Reader
 
 from ..format.test_format import FIXTURE
 from ..postgres.test_migration import old_file, old_namespace  # noqa: F401
@@ -84,6 +86,17 @@ async def test_no_page_does_more_work_in_a_database_four_times_as_large(files, l
 
     small, large = await instructions(files.small), await instructions(files.large)
     assert {path: (small[path], large[path]) for path in small if large[path] > 1.25 * small[path]} == {}
+
+
+async def test_no_page_makes_many_round_trips_to_postgres(files, postgres_database, monkeypatch):
+    await copy_database(files.small, postgres_database)
+    trips, run = [], Reader._run
+    monkeypatch.setattr(Reader, "_run", lambda *arguments: trips.append(1) or run(*arguments))
+    async with reading(postgres_database) as (client, _):
+        for path in "?window=7d", "sessions", "sessions?q=nobody", "session?key=troubled/ask-0", "inbox":
+            trips.clear()
+            words_of(await client.get(path))
+            assert 0 < len(trips) <= 25, path
 
 
 async def test_a_page_says_which_figures_are_estimates_samples_or_bounds(files, low_bounds):

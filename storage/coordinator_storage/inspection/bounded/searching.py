@@ -18,7 +18,7 @@ from ..naming import resolve
 from ..paging import LARGE_ROWS_IN_A_PAGE, Report
 from ..survey import summarize_sessions
 from .previews import read_last_messages
-from .taking import in_groups, take
+from .taking import in_groups, rows_in_a_read, take
 from .traffic import read_newest
 from .work import Work, read_work
 
@@ -86,7 +86,7 @@ async def list_agents(journal: Journal) -> list[str]:
 async def _look_up(journal: Journal, keys: list[str]) -> list[_Found]:
     """In that order. A program that drives the store admits submissions, and makes no session for them."""
     found: dict[str, _Found] = {}
-    async for some in in_groups(keys, journal.environment.tuning.page_rows):
+    async for some in in_groups(keys, rows_in_a_read(journal)):
         query: Query[Any] = Query(SESSIONS, [("session_key", "in", tuple(some))], columns=_Found._fields)
         found |= {row[0]: _Found._make(row) for row in await journal.select(query)}
     return [found.get(key) or _Found(key, *split_session_key(key), None, None, None, None) for key in keys]
@@ -107,7 +107,7 @@ async def search(journal: Journal, filter: Filter, after: str | None, work: Work
         return _cut([], [it.session_key for it in rows if filter.admits(it, work)], work.goes_on_after)
     first = await _seek(journal, filter, work, agents) if filter.text and after is None else []
     keys: list[str] = []
-    searched, stretch = 0, journal.environment.tuning.page_rows - 1
+    searched, stretch = 0, rows_in_a_read(journal) - 1
     while True:
         stored, is_whole = await take(journal, _walk(filter, after), stretch)
         found = (row for row in map(_Found._make, stored) if filter.admits(row, work))

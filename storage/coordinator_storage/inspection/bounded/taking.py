@@ -7,6 +7,7 @@ import attrs
 import trio
 
 from ...journal import Journal, Lookup, Query, Table
+from ...journal.sqlite import SqliteBackend
 from ..paging import LARGE_ROWS_IN_A_PAGE
 
 T = TypeVar("T")
@@ -15,6 +16,7 @@ MOST_ITEMS = 1024
 """Of the outbox, in a search for those of one session or turn."""
 
 _ENOUGH_BYTES = 2**20
+_PAGES_IN_A_TRIP = 4
 
 
 @attrs.frozen
@@ -22,6 +24,15 @@ class Count:
     value: int
     is_whole: bool
     """If not, there may be more."""
+
+
+def pages_in_a_read(journal: Journal) -> int:
+    """SQLite holds the loop while it reads. A server does not, but each read costs a round trip."""
+    return 1 if isinstance(journal.backend, SqliteBackend) else _PAGES_IN_A_TRIP
+
+
+def rows_in_a_read(journal: Journal) -> int:
+    return journal.environment.tuning.page_rows * pages_in_a_read(journal)
 
 
 async def take(journal: Journal, query: Query[Any], most: int) -> tuple[list[Any], bool]:
@@ -33,7 +44,7 @@ async def take(journal: Journal, query: Query[Any], most: int) -> tuple[list[Any
     where = query.where
     while True:
         await trio.lowlevel.checkpoint()
-        size = min(journal.environment.tuning.page_rows, most + 1 - len(rows))
+        size = min(rows_in_a_read(journal), most + 1 - len(rows))
         rows += (page := await journal.select(attrs.evolve(query, where=where, limit=size)))
         if len(page) < size or len(rows) > most:
             return rows[:most], len(rows) <= most

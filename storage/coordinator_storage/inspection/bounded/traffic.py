@@ -17,13 +17,13 @@ import attrs
 from ...journal import Condition, Journal, Query
 from ...submissions.inputs import split_session_key
 from ...submissions.tables import SUBMISSIONS
-from .taking import in_groups, take
+from .taking import in_groups, pages_in_a_read, take
 
 MOST_IN_A_BAR = 255
 SAMPLE = 1000
 
 _LAST_IN_A_BAR = 31
-_BARS_IN_A_READ = 6
+_BARS_IN_A_PAGE = 6
 _ORDER = ("settled_at", "sequence")
 
 
@@ -126,8 +126,8 @@ async def read_bars(journal: Journal, edges: Sequence[int], newest: Sequence[Set
 
 
 async def _count(journal: Journal, queries: list[Query[Any]]) -> list[int]:
-    counts = []
-    async for some in in_groups([attrs.evolve(it, columns=("sequence",)) for it in queries], _BARS_IN_A_READ):
+    counts, size = [], _BARS_IN_A_PAGE * pages_in_a_read(journal)
+    async for some in in_groups([attrs.evolve(it, columns=("sequence",)) for it in queries], size):
         firsts = await journal.read(*(attrs.evolve(query, limit=MOST_IN_A_BAR + 1) for query in some))
         ends = [
             attrs.evolve(query, limit=_LAST_IN_A_BAR, descending=True)

@@ -13,7 +13,7 @@ from ...turns import calls
 from ..diagnosis import Owner, turn_state
 from ..paging import Report
 from ..survey import look_for_owner
-from .taking import Count, in_groups
+from .taking import Count, in_groups, rows_in_a_read
 
 _MOST_PAGES = 6
 _MOST_WAITS = 2048
@@ -76,7 +76,7 @@ async def _read_rows(journal: Journal, after: str | None) -> tuple[list[Submissi
 
 async def _having_waits(journal: Journal, keys: list[str]) -> set[str]:
     found: set[str] = set()
-    async for some in in_groups(keys, journal.environment.tuning.page_rows):
+    async for some in in_groups(keys, rows_in_a_read(journal)):
         query: Query[Any] = attrs.evolve(calls.waiting(), columns=("session_key",), limit=_MOST_WAITS)
         query.where = [*query.where, ("session_key", "in", tuple(some))]
         found.update(key for (key,) in await journal.select(query))
