@@ -167,8 +167,8 @@ async def _takes_a_reason(call: Call, question: Question) -> bool:
 
 async def _give_answers(call: Call, parts: list[Part]) -> set[str]:
     """Return the ids of the questions that took them."""
-    answers: dict[str, Json] = {}
-    reasons: dict[str, str] = {}
+    answers: dict[object, Json] = {}
+    reasons: dict[object, str] = {}
     for part in parts:
         approval = part["approval"] if isinstance(part.get("approval"), dict) else {}
         id = approval.get("id", part.get("toolCallId"))
