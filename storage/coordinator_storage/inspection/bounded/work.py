@@ -6,12 +6,14 @@ from typing import Any
 import attrs
 import trio
 
+from ...completions.tables import owed
 from ...journal import Journal, Query
 from ...submissions.tables import SubmissionRow, unsettled
 from ...turns import calls
 from ..diagnosis import Owner, turn_state
+from ..paging import Report
 from ..survey import look_for_owner
-from .taking import in_groups
+from .taking import Count, in_groups, rows_in_a_read
 
 _MOST_PAGES = 6
 _MOST_WAITS = 2048
@@ -74,8 +76,15 @@ async def _read_rows(journal: Journal, after: str | None) -> tuple[list[Submissi
 
 async def _having_waits(journal: Journal, keys: list[str]) -> set[str]:
     found: set[str] = set()
-    async for some in in_groups(keys, journal.environment.tuning.page_rows):
+    async for some in in_groups(keys, rows_in_a_read(journal)):
         query: Query[Any] = attrs.evolve(calls.waiting(), columns=("session_key",), limit=_MOST_WAITS)
         query.where = [*query.where, ("session_key", "in", tuple(some))]
         found.update(key for (key,) in await journal.select(query))
     return found
+
+
+async def count_subagents(journal: Journal, key: str, tasks: list[Report]) -> Count:
+    """`tasks` are those of the session's first open dispatches, and it may have more."""
+    listed = len({task["dispatch_id"] for task in tasks})
+    query: Query[Any] = attrs.evolve(owed(key), limit=listed + 1, columns=("dispatch_id",))
+    return Count(len(tasks), not tasks or len(await journal.select(query)) <= listed)
