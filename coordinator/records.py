@@ -131,6 +131,8 @@ class SessionStatus:
     waiting_for: tuple[Waiting, ...]
     backlog: int
     delayed: int
+    running_steps: dict[str, int] = attrs.field(factory=dict, eq=False)
+    """Up to 100 steps that are running now, by paths like `outer#1/inner#2`, and when each try began."""
 
 
 @attrs.frozen(kw_only=True)

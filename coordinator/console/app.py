@@ -103,7 +103,7 @@ class Console:
         if name == "events":
             return await stream_session(self._owner(), query.need("key"), exits)
         can_act = self.hub is not None and self.hub.statistics().available
-        template, values = await self._read(partial(read_page, name, query))
+        template, values = await self._read(partial(read_page, name, query, self.hub if can_act else None))
         return await render(template, **values, can_act=can_act, can_sign_out=not is_authorized)
 
     async def _admit(

@@ -1,9 +1,12 @@
 """What each page reads. Its template says how that looks."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from coordinator_storage.errors import NotFound
+import trio
+
+from coordinator_storage.errors import CoordinatorError, NotFound
 from coordinator_storage.inspection.bounded import attention, searching, timetables, traffic, waterfall
 from coordinator_storage.inspection.bounded.previews import read_queue
 from coordinator_storage.inspection.bounded.taking import MOST_ITEMS, Count
@@ -13,7 +16,9 @@ from coordinator_storage.inspection.naming import resolve
 from coordinator_storage.inspection.survey import summarize_session, warnings_of
 from coordinator_storage.journal import Journal
 from coordinator_storage.sessions.history import read_newest_history
+from coordinator_storage.submissions.inputs import split_session_key
 
+from ..hub import Coordinator
 from .drawing import TimeAxis, ceiling
 from .fields import Fields
 
@@ -21,6 +26,7 @@ Values: TypeAlias = dict[str, Any]
 
 _WINDOWS = {"5m": 300_000, "1h": 3_600_000, "24h": 86_400_000, "7d": 604_800_000}
 _STATES = ("busy", "running", "waiting", "queued", "stopped", "interrupted", "idle")
+_ASKING_SECONDS = 0.1
 _BARS = 60
 _LISTED = 20
 _SHORT_LIST = 6
@@ -36,6 +42,8 @@ class Look(NamedTuple):
     now: int
     work: Work
     attention: attention.Attention
+    hub: Coordinator | None
+    """If an owner is listening."""
 
 
 async def _overview(look: Look) -> Values:
@@ -136,17 +144,27 @@ async def _session(look: Look) -> Values:
     }
 
 
+async def _ask_for_running_steps(hub: Coordinator | None, key: str, id: str) -> dict[str, int]:
+    """An owner that is stuck is when the page is needed most, so it is not waited for."""
+    if hub is not None:
+        with trio.move_on_after(_ASKING_SECONDS), suppress(CoordinatorError):
+            status = await hub.session(*split_session_key(key)).status()
+            return status.running_steps if status.submission_id == id else {}
+    return {}
+
+
 async def _turn(look: Look) -> Values:
     journal, skip, opened = look.journal, look.query.number("skip") or 0, look.query.get("call")
     id = (await resolve(journal, look.query.need("id"), ["submission"], True))["id"]
     if (turn := await outline_submission(journal, id, look.work.owner, MOST_ITEMS)) is None:
         raise NotFound(f"there is no submission {id!r:.100} any more")
-    fall = await waterfall.read_waterfall(journal, id, skip, opened)
     state, asked = turn["outcome"] or turn["status"], []
     if state == "running":  # What the header read of all sessions may end before this one.
         session = await summarize_session(journal, turn["session_key"], look.work.owner)
         if session and session["submission_id"] == id:
             state, asked = session["state"], await attention.find_questions_of(journal, turn["session_key"])
+    running = await _ask_for_running_steps(look.hub, turn["session_key"], id) if state == "running" else {}
+    fall = await waterfall.read_waterfall(journal, id, skip, opened, running)
     questions = await attention.read_questions(journal, asked[:_LISTED])
     return {
         "turn": turn,
@@ -213,10 +231,12 @@ PAGES: dict[str, Callable[[Look], Awaitable[Values]]] = {
 }
 
 
-async def read_page(name: str, query: Fields, journal: Journal) -> tuple[str, Values]:
+async def read_page(
+    name: str, query: Fields, hub: Coordinator | None, journal: Journal
+) -> tuple[str, Values]:
     """Return its template, and the values for that."""
     work, found = await read_work(journal), await attention.read_attention(journal)
-    values = await PAGES[name](Look(journal, query, journal.environment.now_ms(), work, found))
+    values = await PAGES[name](Look(journal, query, journal.environment.now_ms(), work, found, hub))
     await journal.flush()  # An owner's journal may have shown what is not yet durable.
     common = {
         "now": journal.environment.now_ms(),

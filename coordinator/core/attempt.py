@@ -20,6 +20,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
@@ -35,7 +36,7 @@ from coordinator_storage.submissions.records import SubmissionInput
 from coordinator_storage.submissions.tables import SubmissionRow, failure_of, retried_by, trace_of
 from coordinator_storage.submissions.waiting import RATE
 from coordinator_storage.turns.calls import CallRow
-from coordinator_storage.turns.spans import begin_span
+from coordinator_storage.turns.spans import begin_span, read_spans
 from coordinator_storage.values import Json, to_ms
 
 from ..settings import Settings
@@ -50,6 +51,7 @@ logger = logging.getLogger("coordinator")
 _LEAST_REPLAY_SECONDS = 1.0
 _MOST_OWN_TIMER_SECONDS = 60.0
 _REPLAY_SLICES = 4
+_MOST_STEPS_SHOWN = 100
 
 
 class Conclusion(Struct, frozen=True):
@@ -390,6 +392,12 @@ class Attempt:
 
     def begin_span(self, row: CallRow, now: int) -> None:
         row.spans = begin_span(row.spans, now, self.number, self.row.started_at)
+
+    def running_steps(self) -> dict[str, int]:
+        """The record of an earlier attempt may have a span that a crash left open."""
+        steps = islice(self.replay.steps_in_flight(), _MOST_STEPS_SHOWN)
+        tries = ((row.path, span) for row in steps for span in read_spans(row.spans)[-1:])
+        return {path: it.began_at for path, it in tries if it.took_ms is None and it.attempt == self.number}
 
     def note_write(self, tx: Transaction) -> None:
         if tx.batch != self._batches[1]:

@@ -5,7 +5,7 @@ The actor parks a turn whose innermost calls are all waits, so those are counted
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -146,6 +146,9 @@ class Replay:
 
     def is_in_flight(self, call_id: str) -> bool:
         return call_id in self._calls
+
+    def steps_in_flight(self) -> Iterator[CallRow]:
+        return (call.row for call in self._calls.values() if call.kind == "step")
 
     # Identity
 

@@ -350,6 +350,7 @@ class SessionState:
             waiting_for=waits,
             backlog=len(self.submissions.queue),
             delayed=self.ledger.row.delayed_count,
+            running_steps=self.attempt.running_steps() if self.attempt else {},
         )
 
     def _why_not_running(self) -> str | None:

@@ -2,11 +2,13 @@
 
 import re
 
+import anyio
 import attrs
 import pytest
 import trio
 
-from coordinator import Agent, Route, Sink, Subtask, open_coordinator
+import coordinator.aio
+from coordinator import Agent, RetryAfter, Route, Session, Sink, Subtask, open_coordinator
 from coordinator.console import pages
 from coordinator.console.wording import address
 from coordinator_storage.environment import Environment, Tuning
@@ -137,16 +139,55 @@ async def test_what_a_session_and_a_turn_have_too_many_of_is_marked(monkeypatch)
         assert (words.count("Yes No"), "More questions are in the inbox" in words) == (2, True)
 
 
-async def test_a_running_turn_shows_the_time_since_its_last_recorded_call(autojump_clock, monkeypatch):
+async def test_a_silent_owners_turn_shows_the_time_since_its_last_recorded_call(autojump_clock, monkeypatch):
+    monkeypatch.setattr(Session, "status", lambda _: trio.sleep_forever())
     clock = autojump_clock.current_time
     monkeypatch.setattr(Environment, "now_ms", lambda _: 1_800_000_000_000 + round(1000 * clock()))
     async with open_hub() as hub, signed_in(hub) as client:
         await client.get("")
         page = address("turn", id=(await hub.session("chat", "alice").send("work")).submission_id)
         await trio.sleep(0.5)
-        assert "Since this attempt began so far: 500 ms" in words_of(await client.get(page))
-        await trio.sleep(7.5)
+        assert "Since this attempt began so far: 600 ms" in words_of(await client.get(page))
+        await trio.sleep(7.3)
         assert "Since its last recorded call so far: 7 s" in words_of(await client.get(page))
         await hub.session("chat", "alice").abort()
         await hub.wait_idle()
         assert "Since" not in words_of(await client.get(page))
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+def test_the_owner_says_which_steps_are_running(durable_database, loop, monkeypatch):
+    monkeypatch.setattr(pages, "_ASKING_SECONDS", 60)
+    module, tries = coordinator if loop == "trio" else coordinator.aio, []
+
+    async def flaky():
+        tries.append(1)
+        if len(tries) == 1:
+            raise RetryAfter(0)
+        await anyio.sleep_forever()
+
+    async def nests(turn):
+        async def outer():
+            await turn.step("first", anyio.sleep, 0)
+            await turn.step("flaky", flaky, retries=1)
+
+        await turn.step("outer", outer)
+
+    async def main():
+        options = {"agents": [Agent("chat", nests)], "shared": True, "drain": 0}
+        async with module.open_coordinator(durable_database, **options) as owner:
+            page = address("turn", id=(await owner.session("chat", "alice").send("go")).submission_id)
+            while len(tries) < 2:
+                await anyio.sleep(0.01)
+            async with module.connect(durable_database) as other:
+                for hub in owner, other:
+                    steps = (await hub.session("chat", "alice").status()).running_steps
+                    assert list(steps) == ["outer#1", "outer#1/flaky#1"]
+                    async with signed_in(hub) as client:
+                        response = await client.get(page)
+                    words = words_of(response)
+                    assert re.search("outer running .* first try .* flaky 2 tries running", words)
+                    assert response.text.count('class="step running"') == 2
+                    assert "Since" not in words
+
+    anyio.run(main, backend=loop)

@@ -1,7 +1,7 @@
 """Where a turn's time went: its attempts, and its calls and subagents in the order that they began."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from ...completions.plans import plan_of
 from ...completions.tables import DISPATCHES
 from ...journal import Journal, Lookup, Query
 from ...submissions.tables import SUBMISSIONS, SubmissionRow, restarted_as, retried_by
-from ...turns.calls import CALLS, WAITS, CallRow, key_of, retry_id
+from ...turns.calls import CALLS, WAITS, CallRow, call_id, key_of, retry_id
 from ...turns.inheriting import is_interrupted
 from ...turns.spans import Span, read_spans
 from ...values import loads, loads_optional
@@ -47,6 +47,7 @@ class Line:
     is_inherited: bool
     """It ended in the turn that this one retries, and its times are that one's."""
     is_read: bool = False
+    is_running: bool = False
     subagents: list[Subagent] = attrs.field(factory=list)
     more_subagents: int = 0
     has_unread_subagents: bool = False
@@ -79,6 +80,9 @@ class Waterfall:
     lines: list[Line]
     """One page of them."""
     count: int
+    """Of those that are recorded."""
+    has_later: bool
+    running: list[Line]
     is_whole: bool
     retry_of: str | None
     retried_as: str | None
@@ -86,9 +90,12 @@ class Waterfall:
 
 
 async def read_waterfall(
-    journal: Journal, submission_id: str, skip: int, first: str | None
+    journal: Journal, submission_id: str, skip: int, first: str | None, running: Mapping[str, int]
 ) -> Waterfall | None:
-    """`first` is the id of a call whose values and subagents are read before any other's."""
+    """`first` is the id of a call whose values and subagents are read before any other's.
+
+    `running` is what the owner said of the steps in progress, which no row shows. It was asked before this.
+    """
     exists: Query[Any] = Query(
         SUBMISSIONS, [("submission_id", "=", retry_id(submission_id))], columns=("submission_id",)
     )
@@ -100,6 +107,9 @@ async def read_waterfall(
     outlines, is_whole = await take(journal, query, MOST_READ)
     outline = partial(CallRow, submission_id, session_key=row.session_key, digest="")
     lines = [_line(outline(**dict(zip(_OUTLINE, values, strict=True))), row) for values in outlines]
+    count, last_recorded_at = len(lines), max((it.last_at for it in lines if not it.is_inherited), default=0)
+    if row.outcome is None:
+        _add_running(lines, running, row)
     await trio.lowlevel.checkpoint()
     page = list(_in_order(lines))[skip : skip + PAGE]
     # What went wrong, and what leads to subagents, are read before the results that may use up the bound.
@@ -119,9 +129,11 @@ async def read_waterfall(
         ready_at=ready_at(row),
         ends_at=max([ends_at, *(line.last_at for line in own)]),
         attempts=_attempts(row, own),
-        last_recorded_at=max((line.last_at for line in own), default=0) if is_whole else None,
+        last_recorded_at=last_recorded_at if is_whole else None,
         lines=page,
-        count=len(lines),
+        count=count,
+        has_later=skip + PAGE < len(lines),
+        running=[line for line in lines if line.is_running],
         is_whole=is_whole,
         retry_of=next((id for id in retried_by(row.origin) if retry_id(id) == submission_id), None),
         retried_as=retries[0][0] if retries else restarted_as(row.origin),
@@ -142,6 +154,23 @@ def _line(call: CallRow, turn: SubmissionRow) -> Line:
             spans = [Span(call.created_at, max(0, (call.due_at or 0) - call.created_at) if is_due else None)]
     began_at = spans[-1].began_at if spans else call.created_at
     return Line(call, spans, is_inherited=bool(retried_by(turn.origin)) and began_at < turn.accepted_at)
+
+
+def _add_running(lines: list[Line], running: Mapping[str, int], turn: SubmissionRow) -> None:
+    """A step has a row by now if it has had other tries or inner calls, is `once`, or has just ended."""
+    recorded = {line.call.path: line for line in lines}
+    for path, began_at in running.items():
+        if (line := recorded.get(path)) is None:
+            id = call_id(turn.submission_id, path)
+            call = CallRow(turn.submission_id, id, turn.session_key, path, "step", "", began_at, "running")
+            lines.append(line := Line(call, [], is_inherited=False, is_read=True))
+        if line.is_inherited:
+            line.spans, line.is_inherited = [], False
+        last = line.spans[-1] if line.spans else None
+        if last is None or last.began_at < began_at:
+            number = last.number + 1 if last else 1
+            line.spans.append(last := Span(began_at, None, None, number, turn.attempt_count, turn.started_at))
+        line.is_running = last.took_ms is None
 
 
 def _in_order(lines: list[Line]) -> Iterator[Line]:
