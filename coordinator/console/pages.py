@@ -118,7 +118,7 @@ async def _sessions(look: Look) -> Values:
 async def _session(look: Look) -> Values:
     journal, before = look.journal, look.query.number("before")
     key = (await resolve(journal, look.query.need("key"), ["session"], True))["id"]
-    if (session := await describe_session(journal, key, look.work.owner, MOST_ITEMS)) is None:
+    if (session := await describe_session(journal, key, look.work.owner, MOST_ITEMS, _LISTED)) is None:
         raise NotFound(f"there is no session {key!r:.100} any more")
     queue = await read_queue(journal, key) if before is None else []
     entries = await read_newest_history(
@@ -133,7 +133,7 @@ async def _session(look: Look) -> Values:
     questions = await attention.read_questions(journal, asked[:_LISTED])
     return {
         "session": session,
-        "subagents": await count_subagents(journal, key, session["subagents"]),
+        "subagents": await count_subagents(journal, key, session["subagents"], _LISTED),
         "schedules": Count(len(session["schedules"]), len(session["schedules"]) < MOST_LISTED),
         "entries": entries,
         "earlier": first if earlier else None,

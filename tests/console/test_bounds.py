@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import apsw
 import pytest
+import trio
 
 from benchmarks.probes import aged, pages
-from coordinator import Agent, open_coordinator
+from coordinator import Agent, Subtask, open_coordinator
 from coordinator.console.app import Console
 from coordinator.console.standalone import Standalone
 from coordinator.console.wording import address, brief, duration, in_full
@@ -17,11 +18,12 @@ from coordinator_storage import open_store
 from coordinator_storage.copying import copy_database
 from coordinator_storage.environment import Environment, Tuning
 from coordinator_storage.inspection.bounded import attention, searching, timetables, traffic, waterfall
+from coordinator_storage.journal import Journal
 from coordinator_storage.journal.postgres.reading import Reader
 
 from ..format.test_format import FIXTURE
 from ..postgres.test_migration import old_file, old_namespace  # noqa: F401
-from .scene import TOKEN, client_of, link_in, signed_in, words_of
+from .scene import TOKEN, client_of, link_in, signed_in, until, words_of
 
 TROUBLES = 30
 
@@ -97,6 +99,29 @@ async def test_no_page_makes_many_round_trips_to_postgres(files, postgres_databa
             trips.clear()
             words_of(await client.get(path))
             assert 0 < len(trips) <= 25, path
+
+
+async def test_a_session_with_many_subagents_costs_few_reads(monkeypatch):
+    async def delegates(turn):
+        if turn.message.body == "delegate":
+            await turn.call("all", *(Subtask(str(number), "chat", "help") for number in range(60)))
+        await turn.ask("approve", "May I?")
+
+    async with (
+        open_coordinator(":memory:", agents=[Agent("chat", delegates)]) as hub,
+        signed_in(hub) as client,
+    ):
+        await hub.session("chat", "alice").send("delegate")
+        await until(hub.questions)
+        reads, fetch = [], Journal._fetch
+
+        def count(*arguments):
+            reads.append(trio.lowlevel.current_task())
+            return fetch(*arguments)
+
+        monkeypatch.setattr(Journal, "_fetch", count)
+        assert "The first 20 of 20+" in words_of(await client.get("session?key=chat/alice"))
+        assert 0 < reads.count(trio.lowlevel.current_task()) < 30
 
 
 async def test_a_page_says_which_figures_are_estimates_samples_or_bounds(files, low_bounds):

@@ -120,11 +120,12 @@ async def test_a_scheduled_run_is_not_given_the_outcome_of_the_one_before():
         assert re.search("unsettled .* the one before completed", words)
 
 
-async def test_what_a_session_and_a_turn_have_too_many_of_is_marked(monkeypatch):
+@pytest.mark.parametrize("listed", [1, 3])
+async def test_what_a_session_and_a_turn_have_too_many_of_is_marked(monkeypatch, listed):
     monkeypatch.setattr(details, "_MOST_DISPATCHES", 2)
     for module in details, pages:
         monkeypatch.setattr(module, "MOST_LISTED", 2)
-    monkeypatch.setattr(pages, "_LISTED", 2)
+    monkeypatch.setattr(pages, "_LISTED", listed)
     async with open_hub() as hub, signed_in(hub) as client:
         session = hub.session("chat", "alice")
         turn = await session.send("many")
@@ -133,10 +134,10 @@ async def test_what_a_session_and_a_turn_have_too_many_of_is_marked(monkeypatch)
             await trio.sleep(0.01)
         of_session = words_of(await client.get(address("session", key=session.key)))
         of_turn = words_of(await client.get(address("turn", id=turn.submission_id)))
-    assert "The first 2 of 2+." in of_session
+    assert ("The first 1 of 1+." if listed == 1 else "The first 2 of 2+.") in of_session
     assert "It took 2+ more messages" in of_turn
     for words in of_session, of_turn:
-        assert (words.count("Yes No"), "More questions are in the inbox" in words) == (2, True)
+        assert (words.count("Yes No"), "More questions are in the inbox" in words) == (listed, listed < 3)
 
 
 async def test_a_silent_owners_turn_shows_the_time_since_its_last_recorded_call(autojump_clock, monkeypatch):

@@ -20,8 +20,8 @@ from ..submissions.tables import PAYLOADS, SUBMISSIONS, SubmissionRow, read_inpu
 from ..turns import calls
 from ..values import clip, dumps, loads, loads_optional
 from .diagnosis import Owner, due, reason, span
-from .paging import Report, pages, pick
-from .survey import list_outbox, summarize_session
+from .paging import LARGE_ROWS_IN_A_PAGE, Report, pages, pick
+from .survey import list_outbox, summarize_session, summarize_sessions
 
 MOST_LISTED = 100
 
@@ -32,9 +32,12 @@ _OUTLINE = ("submission_id", "status", "outcome", "accepted_at", "settled_at", "
 
 
 async def describe_session(
-    journal: Journal, key: str, owner: Owner, most_items: float = math.inf
+    journal: Journal, key: str, owner: Owner, most_items: float = math.inf, most_listed: int | None = None
 ) -> Report | None:
-    """The outbox has no index by session. `most_items` is how much of it is searched."""
+    """The outbox has no index by session. `most_items` is how much of it is searched.
+
+    `most_listed` bounds the waits and the subagents, which cost reads of their own.
+    """
     report = await summarize_session(journal, key, owner)
     if report is None:
         return None
@@ -49,8 +52,8 @@ async def describe_session(
     )
     report |= {
         "recent": [dict(zip(_OUTLINE, row, strict=True)) for row in reversed(recent)],
-        "waits": await _waits(journal, key),
-        "subagents": await _subagents(journal, key, None, owner),
+        "waits": await _waits(journal, key, most_listed or MOST_LISTED),
+        "subagents": await _subagents(journal, key, None, owner, most_listed),
         "delayed_messages": [pick(row, "submission_id", "due_at") for row in delayed],
         "schedules": [to_json(row.record()) for row in schedules],
         "held": [pick(row, "message_id", "held_at", "expires_at", "reason") for row in held],
@@ -65,7 +68,8 @@ async def describe_session(
     if delayed:
         reasons.append(reason("delayed", f"a delayed message is due {due(delayed[0].due_at, now)}"))
     if report["state"] == "idle":
-        if any(task["state"] != "settled" for task in report["subagents"]):
+        tasks = report["subagents"]
+        if len(tasks) == most_listed or any(task["state"] != "settled" for task in tasks):
             reasons.append(reason("subagents", "subagents that it spawned have not finished"))
         if recent and (last := await journal.get(SUBMISSIONS, recent[0][0])):
             reasons += await _explain_ending(journal, last)
@@ -227,36 +231,41 @@ async def _calls(journal: Journal, submission_id: str, asked_for: str | None) ->
     return count, await _call_reports(journal, call_ids)
 
 
-async def _waits(journal: Journal, key: str) -> list[Report]:
-    (found,) = await journal.read(attrs.evolve(calls.waiting(key), limit=MOST_LISTED, columns=("call_id",)))
+async def _waits(journal: Journal, key: str, most: int) -> list[Report]:
+    (found,) = await journal.read(attrs.evolve(calls.waiting(key), limit=most, columns=("call_id",)))
     return await _call_reports(journal, [call_id for (call_id,) in found])
 
 
-async def _subagents(journal: Journal, key: str, submission_id: str | None, owner: Owner) -> list[Report]:
+async def _subagents(
+    journal: Journal, key: str, submission_id: str | None, owner: Owner, most: int | None = None
+) -> list[Report]:
     """The tasks of the open dispatches whose results go to this session, or of those that one turn began."""
-    tasks = []
     query = attrs.evolve(
         owed(key), where=[*owed(key).where, ("plan", "is not", None)], limit=_MOST_DISPATCHES
     )
+    tasks: list[Report] = []
     for dispatch in await journal.select(query):
-        plan = loads(dispatch.plan or "")
-        for task in plan["tasks"] if submission_id in (None, plan["submission_id"]) else ():
-            tasks.append(
-                {
-                    "dispatch_id": dispatch.dispatch_id,
-                    **{name: task[name] for name in ("name", "session_key", "submission_id")},
-                    **await _task_state(journal, task, owner),
-                }
-            )
-    return tasks
+        if submission_id in (None, (plan := loads(dispatch.plan or ""))["submission_id"]):
+            tasks += ({"dispatch_id": dispatch.dispatch_id, **task} for task in plan["tasks"])
+    tasks, reports = tasks[:most], []
+    for start in range(0, len(tasks), LARGE_ROWS_IN_A_PAGE):
+        some = tasks[start : start + LARGE_ROWS_IN_A_PAGE]
+        found = await journal.look(*(Lookup(SUBMISSIONS, (task["submission_id"],)) for task in some))
+        keys = [row.session_key for rows in found for row in rows if not row.outcome]
+        sessions = dict(
+            zip(keys, await summarize_sessions(journal, keys, owner) if keys else [], strict=True)
+        )
+        for task, rows in zip(some, found, strict=True):
+            names = {name: task[name] for name in ("dispatch_id", "name", "session_key", "submission_id")}
+            reports.append(names | _task_state(task, rows[0] if rows else None, sessions))
+    return reports
 
 
-async def _task_state(journal: Journal, task: Report, owner: Owner) -> Report:
-    row = await journal.get(SUBMISSIONS, task["submission_id"])
+def _task_state(task: Report, row: SubmissionRow | None, sessions: dict[str, Report | None]) -> Report:
     if row is None:
         after = f"it comes after {', '.join(map(repr, task['after']))}" if task["after"] else None
         return {"state": "unstarted", "reason": after}
-    session = None if row.outcome else await summarize_session(journal, row.session_key, owner)
+    session = None if row.outcome else sessions[row.session_key]
     if session is None or not session["reasons"]:
         return {"state": "settled", "reason": row.outcome}
     return {"state": session["state"], "reason": session["reasons"][0]["text"]}

@@ -83,8 +83,10 @@ async def _having_waits(journal: Journal, keys: list[str]) -> set[str]:
     return found
 
 
-async def count_subagents(journal: Journal, key: str, tasks: list[Report]) -> Count:
-    """`tasks` are those of the session's first open dispatches, and it may have more."""
+async def count_subagents(journal: Journal, key: str, tasks: list[Report], most: int) -> Count:
+    """`tasks` are up to `most` of those of the session's first open dispatches, and it may have more."""
+    if len(tasks) in (0, most):
+        return Count(len(tasks), not tasks)
     listed = len({task["dispatch_id"] for task in tasks})
     query: Query[Any] = attrs.evolve(owed(key), limit=listed + 1, columns=("dispatch_id",))
-    return Count(len(tasks), not tasks or len(await journal.select(query)) <= listed)
+    return Count(len(tasks), len(await journal.select(query)) <= listed)
