@@ -6,11 +6,14 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
+import trio
+
 from coordinator_storage.directory.store import CursorStore
 from coordinator_storage.errors import Conflict, Unavailable
 from coordinator_storage.journal import Journal
+from coordinator_storage.journal.opening import is_postgres
 from coordinator_storage.sessions.history import Entry, check_kinds
-from coordinator_storage.store import open_store
+from coordinator_storage.store import Store, open_store
 from coordinator_storage.submissions.inputs import session_key
 from coordinator_storage.submissions.records import Message, Settlement
 from coordinator_storage.values import Json, Limits, check_integer, check_name
@@ -178,6 +181,8 @@ class RemoteCoordinator(Coordinator):
         self._link = link
         self.outbox = RemoteDeadItems(link)
         self.directory = RemoteDirectory(link)
+        self._store: Store | None = None
+        self._opening_store = trio.Lock()
 
     @property
     def limits(self) -> Limits:
@@ -237,8 +242,14 @@ class RemoteCoordinator(Coordinator):
         if self._link.database is None:
             raise Unavailable("this hub has only a server's URL; open the console of that server")
         database, namespace = self._link.database
-        async with open_store(database, read_only=True, namespace=namespace) as store:
-            return await read(await store._source())
+        opening = partial(open_store, database, read_only=True, namespace=namespace)
+        if not is_postgres(database):
+            async with opening() as store:
+                return await read(await store._source())
+        async with self._opening_store:  # Connecting would take longer than the page.
+            self._link.check()
+            self._store = self._store or await self._link.exits.enter_async_context(opening())
+        return await read(await self._store._source())
 
     async def _measure(self) -> tuple[Statistics, Measurements | None]:
         """Afresh: scrapes reach workers in turn, and a counter that fell back would pass for a restart."""

@@ -10,7 +10,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar, get_args
 from urllib.parse import urlencode
@@ -158,6 +158,8 @@ class Link:
         self.local: Coordinator | None = None
         self.answered_at = -math.inf
         self.is_closed = False
+        self.exits = AsyncExitStack()
+        """What its hub keeps open until the link closes."""
         self._finder = finder
         self._endpoint: Endpoint | None = None
 

@@ -46,4 +46,7 @@ async def open_link(
     finally:
         scope.cancel()
         await ended.wait(shield=True)
-        await link.close()
+        try:
+            await link.close()
+        finally:
+            await link.exits.aclose()

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from benchmarks.probes import aged, pages
-from coordinator import Agent, Subtask, open_coordinator
+from coordinator import Agent, Subtask, connect, open_coordinator
 from coordinator.console.app import Console
 from coordinator.console.standalone import Standalone
 from coordinator.console.wording import address, brief, duration, in_full
@@ -19,6 +19,7 @@ from coordinator_storage.copying import copy_database
 from coordinator_storage.environment import Environment, Tuning
 from coordinator_storage.inspection.bounded import attention, searching, timetables, traffic, waterfall
 from coordinator_storage.journal import Journal
+from coordinator_storage.journal.postgres.connection import Connection
 from coordinator_storage.journal.postgres.reading import Reader
 
 from ..format.test_format import FIXTURE
@@ -99,6 +100,23 @@ async def test_no_page_makes_many_round_trips_to_postgres(files, postgres_databa
             trips.clear()
             words_of(await client.get(path))
             assert 0 < len(trips) <= 25, path
+
+
+async def test_a_worker_keeps_its_connections_to_postgres_between_pages(postgres_database, monkeypatch):
+    opened, open = [], Connection.open
+
+    async def note(*arguments):
+        opened.append(await open(*arguments))
+        return opened[-1]
+
+    async with open_coordinator(postgres_database, agents=[], shared=True):
+        async with connect(postgres_database) as hub, signed_in(hub) as client:
+            monkeypatch.setattr(Connection, "open", note)
+            words_of(await client.get(""))
+            at_first = len(opened)
+            assert "Owner alive" in words_of(await client.get("inbox"))
+            assert len(opened) == at_first > 0
+        assert all(connection.is_broken for connection in opened)
 
 
 async def test_a_session_with_many_subagents_costs_few_reads(monkeypatch):

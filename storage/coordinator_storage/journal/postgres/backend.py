@@ -57,6 +57,7 @@ class PostgresBackend:
         self._listener: str | None = None
         self._writer: Connection | None = None
         self._reader: Reader | None = None
+        self._spare: Connection | None = None
 
     @property
     def predecessor_is_gone(self) -> bool:
@@ -169,8 +170,17 @@ class PostgresBackend:
     async def find_owner(self, *, may_wait: bool) -> Presence:
         if not self.read_only:
             return OURSELVES
-        async with self._own_reader() as connection:
+        # The console looks for every page, so a connection is kept. Whoever finds it in use opens another.
+        connection, self._spare = self._spare, None
+        if connection is None or connection.is_broken:
+            connection = await open_reading(self._address, self._environment)
+        try:
             return await find_owner(connection, may_wait=may_wait)
+        finally:
+            if self._spare is None and self._reader is not None:
+                self._spare = connection
+            else:
+                connection.close()
 
     async def check_integrity(self) -> list[str]:
         async with self._own_reader() as connection:
@@ -204,10 +214,10 @@ class PostgresBackend:
         return int(size)
 
     async def disconnect(self) -> None:
-        for connection in (self._reader, self._writer):
+        for connection in (self._reader, self._writer, self._spare):
             if connection is not None:
                 connection.close()
-        self._reader = self._writer = None
+        self._reader = self._writer = self._spare = None
 
     async def release(self) -> None:
         await self._ownership.release()
