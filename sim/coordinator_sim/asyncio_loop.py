@@ -18,6 +18,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from traceback import walk_tb
 from typing import Any, NoReturn
 
 import sniffio
@@ -41,6 +42,14 @@ class _Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self.number
+
+
+def _left_the_runtime(error: BaseException) -> bool:
+    """Say whether it came out of a task or a callback of the coordinator's own."""
+    packages = (
+        frame.f_globals.get("__name__", "").split(".")[0] for frame, _ in walk_tb(error.__traceback__)
+    )
+    return next((it for it in packages if it != "asyncio"), None) in ("coordinator", "coordinator_storage")
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
@@ -73,7 +82,8 @@ class _Loop(asyncio.AbstractEventLoop):
     getaddrinfo = create_connection = create_unix_connection = create_server = sock_connect = _refuse
     subprocess_exec = subprocess_shell = add_signal_handler = add_reader = add_writer = _refuse
 
-    def __init__(self) -> None:
+    def __init__(self, on_escape: Callable[[BaseException], object]) -> None:
+        self._on_escape = on_escape
         self.numbers = itertools.count()
         self._thread_id = threading.get_ident()
         self._ready: deque[asyncio.Handle] = deque()
@@ -137,8 +147,12 @@ class _Loop(asyncio.AbstractEventLoop):
         return self.create_task(_run_inline(func, args))
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        if not self._is_closed:
-            logger.error("%s", context["message"], exc_info=context.get("exception"))
+        if self._is_closed:
+            return
+        if (error := context.get("exception")) is not None and _left_the_runtime(error):
+            self._on_escape(error)
+        else:
+            logger.error("%s", context["message"], exc_info=error)
 
     # Turning it
 
@@ -219,9 +233,9 @@ class _Loop(asyncio.AbstractEventLoop):
 
 
 @contextmanager
-def open_asyncio_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """A loop for one boot of the process."""
-    loop = _Loop()  # type: ignore[abstract]
+def open_asyncio_loop(on_escape: Callable[[BaseException], object]) -> Iterator[asyncio.AbstractEventLoop]:
+    """A loop for one boot of the process. `on_escape` gets the coordinator's errors that nothing caught."""
+    loop = _Loop(on_escape)  # type: ignore[abstract]
     trio.lowlevel.spawn_system_task(loop.turn, name="asyncio loop", context=contextvars.copy_context())
     try:
         yield loop

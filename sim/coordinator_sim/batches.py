@@ -10,6 +10,7 @@ from typing import TypeAlias
 import attrs
 
 from .faults import Fault
+from .program import Loop
 from .reports import SimulationFailed, Summary
 from .search import crash_at
 from .targets import Target
@@ -34,6 +35,7 @@ class Failure:
 class Result:
     summary: Summary
     cpu_seconds: float
+    loop: Loop
     failure: Failure | None
 
 
@@ -51,7 +53,10 @@ def _run_trial(target: Target, trial: Trial) -> Result:
         summary.add(failed.report)
         failed.replay += f" --crash {crash}" if crash else ""
         failure = Failure(seed, failed.check, failed.replay, describe(failed))
-    return Result(summary, time.process_time() - began, failure)
+    except Exception as error:
+        error.add_note(f"It was raised by seed {seed}.")
+        raise
+    return Result(summary, time.process_time() - began, target.loop_of(seed), failure)
 
 
 def run_trials(target: Target, trials: Iterator[Trial], jobs: int) -> Iterator[Result]:

@@ -43,13 +43,11 @@ def _takes_target(*, scale: float) -> Callable[[Callable[..., None]], Callable[.
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @click.argument("scenario", required=False)
         @click.option("--feature", multiple=True, help="Run only this feature of the built-in workload.")
-        @click.option(
-            "--scale", type=click.FloatRange(0.01, 100), default=scale, help="The built-in workload's size."
-        )
+        @click.option("--scale", default=scale, callback=_check_scale, help="The built-in workload's size.")
         @click.option(
             "--loop",
             type=click.Choice(LOOPS),
-            help="For the built-in handlers. Without it, each seed draws one.",
+            help="For the built-in handlers. Without it, even seeds use trio and odd ones asyncio.",
         )
         @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
         @functools.wraps(command)
@@ -66,6 +64,12 @@ def _takes_target(*, scale: float) -> Callable[[Callable[..., None]], Callable[.
         return with_target
 
     return decorate
+
+
+def _check_scale(context: click.Context, parameter: click.Parameter, scale: float) -> float:
+    if not 0.01 <= scale <= 100:  # `FloatRange` lets NaN through.
+        raise click.BadParameter("it must be from 0.01 to 100")
+    return scale
 
 
 def _parse_seeds(context: click.Context, parameter: click.Parameter, text: str) -> range:
@@ -160,6 +164,7 @@ def replay(
 class _Outcome:
     summary: Summary = attrs.field(factory=Summary)
     cpu_seconds: float = 0.0
+    loops: Counter[str] = attrs.field(factory=Counter)
     failures: list[Failure] = attrs.field(factory=list)
     never_reached: list[str] = attrs.field(factory=list)
     lacks_coverage: bool = False
@@ -171,7 +176,7 @@ class _Outcome:
     def show(self, as_json: bool, verbose: bool) -> None:
         summary = self.summary
         if as_json:
-            rest = {"cpu_seconds": self.cpu_seconds, "never_reached": self.never_reached}
+            rest = {"cpu_seconds": self.cpu_seconds, "loops": self.loops, "never_reached": self.never_reached}
             failures = [attrs.asdict(failure) for failure in self.failures]
             click.echo(json.dumps({**attrs.asdict(summary, recurse=False), **rest, "failures": failures}))
             return
@@ -185,8 +190,9 @@ class _Outcome:
             "FAILED for lack of coverage" if self.lacks_coverage else "FAILED" if self.failures else "PASSED"
         )
         failed = len(self.failures)
+        loops = " and ".join(f"{self.loops[loop]:,} on {loop}" for loop in LOOPS if self.loops[loop])
         click.echo(
-            f"{verdict}. {summary.runs - failed:,} runs passed and {failed:,} failed: "
+            f"{verdict}. {summary.runs - failed:,} runs passed and {failed:,} failed ({loops}): "
             f"{summary.submissions:,} submissions, {summary.crashes:,} crashes and "
             f"{summary.seconds / 3600:,.1f} simulated hours, in {self.cpu_seconds:.1f} s of CPU"
         )
@@ -207,6 +213,7 @@ def _gather(target: Target, trials: Iterator[Trial], total: int, jobs: int, keep
         for result in progress.track(run_trials(target, trials, jobs), total, description="Simulating"):
             outcome.summary.add(result.summary)
             outcome.cpu_seconds += result.cpu_seconds
+            outcome.loops[result.loop] += 1
             if result.failure is not None:
                 outcome.failures.append(result.failure)
                 if not keep_going:

@@ -5,6 +5,7 @@ of a week. A tick is a commit, a named point of the runtime (every step boundary
 """
 
 import random
+from collections.abc import Iterable
 from typing import Literal, Self, TypeAlias
 
 import attrs
@@ -28,6 +29,7 @@ _MOMENTS: dict[Moment, str] = {
     "first sync": "at the first sync once reopened after tick {tick}",
 }
 _CRASH_MOMENTS: tuple[Moment, ...] = ("tick", "tick", "delay", "disk call", "disk call", "sync", "checkpoint")
+_MOMENTS_BETWEEN_CALLS: tuple[Moment, ...] = ("tick", "delay", "reopening")
 _AFTERSHOCK_MOMENTS: tuple[Moment, ...] = ("recovery", "recovery", "reopening", "first sync")
 _UNKNOWN_SPAN_TICKS = 2000
 
@@ -49,6 +51,14 @@ class Fault:
 
     def __attrs_post_init__(self) -> None:
         _check_kind(self.kind)
+        moments = _MOMENTS if self.kind in (*CRASHES, "write_error", "sync_error") else _MOMENTS_BETWEEN_CALLS
+        if self.moment not in moments:
+            raise InvalidInput(
+                f"the moment of a {self.kind} is one of {list(moments)}, not {self.moment!r:.60}"
+            )
+        for name in ("tick", "count", "delay", "seconds"):
+            if not isinstance(value := getattr(self, name), int | float):
+                raise InvalidInput(f"Fault.{name} must be a number, not {value!r:.60}")
 
     def __str__(self) -> str:
         length = f" ({self.seconds:.3f} s)" if self.seconds else ""
@@ -108,6 +118,14 @@ KINDS = tuple(name for name in attrs.fields_dict(Faults) if name not in ("most",
 def _check_kind(kind: str) -> None:
     if kind not in KINDS:
         raise InvalidInput(f"{kind!r:.60} is not a kind of fault; use {', '.join(KINDS)}")
+
+
+def check_schedule(schedule: Iterable[Fault]) -> tuple[Fault, ...]:
+    if isinstance(schedule, Iterable):
+        faults = tuple(schedule)
+        if all(isinstance(fault, Fault) for fault in faults):
+            return faults
+    raise InvalidInput(f"a schedule is a list of Fault, not {schedule!r:.60}")
 
 
 def draw_schedule(faults: Faults, seed: int, lease: float) -> tuple[Fault, ...]:

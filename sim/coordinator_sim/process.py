@@ -94,6 +94,10 @@ class Process:
             self.refusal = error
         self._machine.fail("process", f"the process died of {error!r}", error)
 
+    def _judge_escape(self, boot: Boot, error: BaseException) -> None:
+        if boot.is_alive:
+            self._machine.fail("internal error", f"{error!r} escaped into the event loop", error)
+
     async def _serve(self, boot: Boot, environment: SimulatedEnvironment) -> None:
         setup, witness, program = self._setup, self._witness, self._setup.make_program()
         agents = [
@@ -101,21 +105,19 @@ class Process:
             for it in program.agents
         ]
         options = {"sinks": program.sinks, "adapters": program.adapters, **setup.options}
-        on_asyncio = {id(agent.handler) for agent in agents if agent.name in setup.asyncio_agents}
-        is_asyncio = setup.handlers == "asyncio"
         with (
-            open_asyncio_loop() if is_asyncio or on_asyncio else nullcontext() as loop,
+            open_asyncio_loop(partial(self._judge_escape, boot))
+            if setup.handlers == "asyncio"
+            else nullcontext() as loop,
             trio.CancelScope() as block,
         ):
-            opener = Opener(
-                lambda fn: loop if is_asyncio or id(fn) in on_asyncio else None, tracer=setup.tracer
-            )
+            opener = Opener(lambda _: loop, tracer=setup.tracer)
             async with opener.open_coordinator(
                 boot.mount.path, agents=agents, environment=environment, **options
             ) as hub:
                 self._announce(boot, hub)
                 async with trio.open_nursery() as nursery:
-                    if program.daemon is not None and loop and is_asyncio:
+                    if program.daemon is not None and loop:
                         nursery.start_soon(run_on, loop, program.daemon, hub)
                     elif program.daemon is not None:
                         nursery.start_soon(program.daemon, hub)

@@ -66,8 +66,6 @@ class Setup:
     adapters: Callable[[], Iterable[Any]] = attrs.field(default=tuple, converter=_maker)
     daemon: Daemon | None = None
     handlers: Loop = "trio"
-    asyncio_agents: frozenset[str] = frozenset()
-    """Those that run on asyncio although `handlers` is trio. Only the built-in workload mixes loops."""
     starts_at_ms: int = 1_800_000_000_000
     """What the wall clock says at first. Only the built-in workload chooses it."""
     tracer: Tracer | None = None
@@ -91,12 +89,16 @@ class Setup:
         for name in ("database", "environment"):
             if name in self.options:
                 raise InvalidInput(f"the simulator supplies the {name}; leave that option out")
+        if self.options.get("shared"):
+            raise InvalidInput("the simulator has one process and no network; leave shared= and listen= out")
+        if not (self.daemon is None or callable(self.daemon)):
+            raise InvalidInput(f"daemon must be an async function of the hub, not {self.daemon!r:.60}")
 
     @classmethod
     def from_keywords(
         cls, scenario: Callable[[Any], Awaitable[object]], keywords: Mapping[str, Any]
     ) -> "Setup":
-        public = attrs.fields_dict(cls).keys() - {"asyncio_agents", "starts_at_ms"}
+        public = attrs.fields_dict(cls).keys() - {"starts_at_ms", "tracer"}
         own = {name: value for name, value in keywords.items() if name in public}
         return cls(scenario=scenario, options={k: v for k, v in keywords.items() if k not in own}, **own)
 

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from .process import Process, sole_cause
 from .program import Setup
 from .recording import Recording
 from .reports import Report
+from .vfs import Mount
 from .witness import Ending, Witness
 from .world import World, current_world
 
@@ -62,16 +63,28 @@ class _LogReader(logging.Handler):
         super().__init__()
         self._witness = witness
         self._machine = machine
+        self._errors_seen: Counter[Mount] = Counter()
 
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
-        if error is None or error is self._witness.last_raised or not is_alive():
+        if not is_alive() or (error is not None and error is self._witness.last_raised):
             return
-        if isinstance(error, ReplayMismatch):  # One among branches is known only once the handler returns.
+        if error is None:
+            self._judge_journal(record)
+        elif isinstance(error, ReplayMismatch):  # One among branches is known only once the handler returns.
             self._witness.saw_mismatch("a turn", error, error)
         # `Unavailable` only passes on some other failure, which is judged where it arose.
         elif not isinstance(error := sole_cause(error), InjectedFault | Unavailable):
             self._machine.fail("internal error", f"{record.getMessage()}: {error!r}", error)
+
+    def _judge_journal(self, record: logging.LogRecord) -> None:
+        """The journal takes any exception in a commit for the disk's, and logs it with no traceback."""
+        mount = self._machine.boots[-1].mount
+        for error in record.args or ():
+            if isinstance(error, Exception):
+                if mount.errors == self._errors_seen[mount]:
+                    self._machine.fail("internal error", f"with a sound disk, {record.getMessage()}", error)
+                self._errors_seen[mount] = mount.errors
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -108,8 +121,7 @@ class _Run:
                 try:
                     await self._play_in_time()
                 except Exception as group:
-                    error = sole_cause(group)
-                    machine.fail("scenario", f"{type(error).__name__}: {error}".removesuffix(": "), error)
+                    self._blame_scenario(sole_cause(group))
                 finally:
                     machine.halt()
                     machine.clock.allow(_UNWINDING_READINGS)
@@ -166,13 +178,20 @@ class _Run:
                     endings = self.stored_endings | self.witness.endings
                     recording.finish(file, endings, has_retention=has_retention)
                 for inspection in self.world._inspections:
-                    inspection(file)
+                    self._inspect(inspection, file)
                 return int(file.execute("select count(*) from submissions").get)
         except apsw.Error as error:
             machine.fail("integrity", f"the file cannot be read: {error}", error)
-        except AssertionError as error:
-            machine.fail("scenario", f"AssertionError: {error}", error)
         return 0
+
+    def _inspect(self, inspection: Callable[[apsw.Connection], object], file: apsw.Connection) -> None:
+        try:
+            inspection(file)
+        except Exception as error:
+            self._blame_scenario(error)
+
+    def _blame_scenario(self, error: BaseException) -> None:
+        self._machine.fail("scenario", f"{type(error).__name__}: {error}".removesuffix(": "), error)
 
 
 def run(

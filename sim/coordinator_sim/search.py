@@ -11,7 +11,7 @@ from coordinator import Agent
 from coordinator_storage import InvalidInput
 
 from .comparing import CHECK, Comparer
-from .faults import CRASHES, Fault
+from .faults import CRASHES, Fault, check_schedule
 from .injector import DiskCall
 from .machine import Violation
 from .program import PerBoot, Setup
@@ -67,6 +67,8 @@ class Subject:
         return failed
 
     def sweep(self, seeds: Iterable[int], *, shrink: bool = True) -> Summary:
+        if not isinstance(seeds, Iterable):
+            raise InvalidInput(f"seeds must be something like range(1000), not {seeds!r:.60}")
         summary = Summary()
         for seed in seeds:
             summary.add(self.check(seed, shrink=shrink))
@@ -158,7 +160,8 @@ def simulate(
     The options are `faults`, `sinks`, `adapters`, `daemon`, `handlers`, `time_limit`, `tolerate`, and those
     of `open_coordinator`. A `schedule` replaces the drawn faults. Shrinking runs a failed scenario again.
     """
-    return _subject(scenario, {"agents": agents, **options}).check(seed, schedule, shrink=shrink)
+    faults = None if schedule is None else check_schedule(schedule)
+    return _subject(scenario, {"agents": agents, **options}).check(seed, faults, shrink=shrink)
 
 
 def sweep(

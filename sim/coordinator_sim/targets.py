@@ -15,6 +15,7 @@ from coordinator_storage import InvalidInput
 from .program import Loop, Setup
 from .search import Subject
 from .workload import built_in
+from .workload.feature import default_loop
 
 _MODULE_SETTINGS = ("agents", "sinks", "adapters", "daemon", "handlers", "faults", "time_limit", "tolerate")
 
@@ -28,6 +29,9 @@ class Target:
     scale: float = 1.0
     loop: Loop | None = None
     compares: bool = False
+
+    def loop_of(self, seed: int) -> Loop:
+        return (self.loop or default_loop(seed)) if self.name is None else _import_setup(self.name).handlers
 
     def load(self) -> Subject:
         if self.name is None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import apsw
 
@@ -24,6 +24,8 @@ class Mount(apsw.VFS):
         self.disk = disk
         self.path = path
         self.is_attached = True
+        self.errors = 0
+        """How many of its calls a fault has made fail."""
         self.locks_deleted = 0
         """How often the `.lock` file has been deleted."""
         self.has_lock_file = True
@@ -103,24 +105,28 @@ class _Handle:
         self._file = mount.disk.open(name)
         self._syncs_folder = name != DATABASE  # As SQLite's own VFS does, at a log's first sync.
 
+    def _fail(self, error: apsw.Error) -> NoReturn:
+        self._mount.errors += 1
+        raise error
+
     def xRead(self, amount: int, offset: int) -> Any:
         if not self._mount.is_attached:
             raise apsw.IOError("the process is dead")
         if (before_read := self._mount.disk.before_read) is not None and not before_read():
-            raise apsw.IOError("simulated read error")
+            self._fail(apsw.IOError("simulated read error"))
         return self._file.visible[offset : offset + amount]
 
     def xWrite(self, data: Any, offset: int) -> None:
         if not self._mount.admit("write", self._name):
             self._file.change(offset, bytes(data)[: len(data) // 2])
-            raise apsw.IOError("simulated write error")
+            self._fail(apsw.IOError("simulated write error"))
         if self._mount.disk.is_full and offset + len(data) > len(self._file.visible):
-            raise apsw.FullError("simulated full disk")
+            self._fail(apsw.FullError("simulated full disk"))
         self._file.change(offset, bytes(data))
 
     def xSync(self, flags: int) -> None:
         if not self._mount.admit("sync", self._name):
-            raise apsw.IOError("simulated sync error")
+            self._fail(apsw.IOError("simulated sync error"))
         self._file.sync()
         if self._syncs_folder:
             self._syncs_folder = False

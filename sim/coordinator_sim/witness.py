@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from coordinator import Entry, Receipt, ReplayMismatch, Settlement, Turn
-from coordinator_storage.loops import Future, is_cancellation_itself, is_cancelled, on_trio
+from coordinator_storage.loops import Future, is_cancellation, is_cancelled, on_trio
 
 from .arguments import WatchedTurn
 from .machine import Boot, Machine, current_boot, current_lane, is_alive
@@ -168,7 +168,7 @@ class Witness:
             try:
                 result = await handler(turn)
             except BaseException as error:
-                self._ended(lane, attempt, "cancelled" if is_cancellation_itself(error) else "raised", error)
+                self._ended(lane, attempt, "cancelled" if is_cancellation(error) else "raised", error)
                 raise
             self._ended(lane, attempt, "returned", None)
             return result
@@ -210,6 +210,10 @@ class Witness:
             self._machine.fail(
                 "no overlap",
                 f"in {lane} an attempt began while that at {attempt.submission_id} ran on, never cancelled",
+            )
+        if error is not None and on_trio() and "no running event loop" in repr(error):
+            self._machine.fail(
+                "wrong loop", f'a handler in {lane} uses asyncio; set handlers="asyncio"', error
             )
         # The error of a cancelled attempt does not decide its turn's outcome.
         if attempt.turn.cancel_reason is None and (mismatch := _mismatch_behind(error)):

@@ -1,5 +1,6 @@
 """What a scenario can do, and what a handler can tell the simulator."""
 
+import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -7,7 +8,7 @@ from typing import TypeAlias
 
 import apsw
 
-from coordinator import Coordinator
+from coordinator import Coordinator, InvalidInput
 
 from .client import Client
 from .determinism import stream
@@ -103,6 +104,10 @@ class World:
 
     def inspect_file(self, inspection: Callable[[apsw.Connection], object]) -> None:
         """Have `inspection(connection)` called on the database that the run leaves."""
+        if inspect.iscoroutinefunction(inspection):
+            raise InvalidInput(
+                "inspect_file takes a plain `def`, which it calls after the event loop has ended"
+            )
         self._inspections.append(inspection)
 
 

@@ -11,12 +11,12 @@ def never_store(monkeypatch, forgotten):
     monkeypatch.setattr(Transaction, "put", lambda tx, table, row: table is forgotten or put(tx, table, row))
 
 
-def caught(*, features, within, checks, first=0):
+def caught(*, features, within, checks, first=0, loop="trio"):
     """Return the first seed of the built-in workload that fails. It must fail one of `checks`.
 
     `first` is one that is known to. The search goes on from there, since seeds shift as code changes.
     """
-    subject = built_in(features)
+    subject = built_in(features, loop=loop)
     for seed in range(first, first + within):
         if violation := subject.run(seed).violation:
             assert violation.check in checks, f"seed {seed}: {violation}"

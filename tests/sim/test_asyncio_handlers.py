@@ -183,3 +183,14 @@ def test_a_daemon_and_the_tasks_that_it_starts_die_with_their_boot():
     assert simulate(scenario, agents=[Agent("a", echo)], **options).effects == {"from the daemon": 2}
     assert len(ended) == len(tasks) == 2
     assert asyncio._get_running_loop() is None
+
+
+@pytest.mark.parametrize(
+    "handler", [lambda _: asyncio.sleep(1), lambda turn: turn.step("s", asyncio.sleep, 1)]
+)
+def test_an_asyncio_handler_that_is_left_on_trio_does_not_pass_unrun(handler):
+    async def scenario(world):
+        await world.hub.session("a", "1").send("go")
+
+    with pytest.raises(SimulationFailed, match='set handlers="asyncio"'):
+        simulate(scenario, agents=[Agent("a", handler)], faults=Faults.none())

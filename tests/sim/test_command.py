@@ -71,7 +71,7 @@ def test_one_seed_gives_one_digest_in_any_process_whatever_ran_before():
 def test_a_sweep_counts_the_same_for_any_number_of_jobs(command):
     line = "run --seeds 3:7 --feature Turns --json --jobs"
     one, two = (json.loads(command(f"{line} {jobs}").stdout) for jobs in (1, 2))
-    assert one["runs"] == 4
+    assert (one["runs"], one["loops"]) == (4, {"trio": 2, "asyncio": 2})
     assert one["crashes"] == one["faults"].get("kill", 0) + one["faults"].get("power_loss", 0) > 0
     assert {**one, "cpu_seconds": 0} == {**two, "cpu_seconds": 0}
 
@@ -93,7 +93,7 @@ def test_a_sweep_prints_its_verdict_and_outcomes_and_its_tables_only_on_request(
     result = command("run --seeds 0:10 examples.double_charge:scenario")
     verdict, outcomes = result.stdout.splitlines()
     assert result.exit_code == 0
-    assert verdict.startswith("PASSED. 10 runs passed and 0 failed")
+    assert verdict.startswith("PASSED. 10 runs passed and 0 failed (10 on trio)")
     assert outcomes == "Outcomes: 30 completed, 0 aborted, 0 failed"
     verbose = command("run --seeds 0:10 examples.double_charge:scenario --verbose").stdout
     assert "power_loss" in verbose and "step.recorded" in verbose
@@ -187,6 +187,7 @@ def test_a_replay_shows_the_timeline_and_the_digest(command):
         ("run nowhere:scenario", "cannot load"),
         ("run careless_shop:nothing", "cannot load"),
         ("run json:dumps", "must define `agents`"),
+        ("run --scale nan", "--scale"),
         ("run --feature Nothing", "not a feature"),
         ("replay 1 --crash soon", "not a crash point"),
     ],

@@ -7,14 +7,16 @@ import pytest
 import trio
 
 import coordinator.session
-from coordinator import Agent
+from coordinator import Agent, Turn
 from coordinator.actors.actor import SessionActor
+from coordinator.actors.tasks import Tasks
 from coordinator.core.attempt import Attempt
 from coordinator.core.commands import AtOnce
 from coordinator.handlers import recorder
 from coordinator.handlers.recorder import Recorder
 from coordinator_sim import Faults, SimulationFailed, sweep
 from coordinator_sim.faults import KINDS
+from coordinator_storage import loops
 from coordinator_storage.journal import Journal, sqlite
 from coordinator_storage.sessions.ledger import SessionLedger
 from coordinator_storage.sessions.tables import KEYS
@@ -170,3 +172,44 @@ def test_a_bug_that_a_restart_would_hide_is_caught(monkeypatch):
 
     monkeypatch.setattr(SessionLedger, "save_state", fail_now_and_then)
     caught(features=["Turns"], within=5, checks={"internal error"})
+
+
+def test_a_bug_in_a_commit_that_a_reopening_would_hide_is_caught(monkeypatch):
+    commit, calls = sqlite.SqliteBackend.commit, iter(range(100_000))
+
+    async def fail_once(backend, batch):
+        await commit(backend, batch)
+        return 1 / (next(calls) - 5)
+
+    monkeypatch.setattr(sqlite.SqliteBackend, "commit", fail_once)
+    caught(features=["Watches"], within=5, checks={"internal error"})
+
+
+@pytest.mark.parametrize("loop", ["trio", "asyncio"])
+def test_a_bug_that_only_fails_a_turn_is_caught(monkeypatch, loop):
+    monkeypatch.setattr(Turn, "append", lambda turn, data: {}[data])
+    caught(features=["Watches"], within=1, checks={"unexpected error"}, loop=loop)
+
+
+def test_an_error_that_escapes_into_the_asyncio_loop_is_caught(monkeypatch):
+    start = Tasks.start
+
+    def start_with_a_broken_callback(tasks, fn, body):
+        start(tasks, fn, body)
+        tasks._loop_for(fn).call_soon(loops._asyncio_task)
+
+    monkeypatch.setattr(Tasks, "start", start_with_a_broken_callback)
+    caught(features=["Watches"], within=1, checks={"internal error"}, loop="asyncio")
+
+
+def test_a_joined_message_that_is_settled_unread_is_caught(monkeypatch):
+    monkeypatch.setattr(Attempt, "has_taken", lambda attempt, row: True)
+    caught(features=["BareStore"], first=114, within=600, checks={"joins"})
+
+
+def test_an_asyncio_handler_that_is_never_cancelled_is_caught(monkeypatch):
+    run = Tasks._run_on_asyncio
+    monkeypatch.setattr(
+        Tasks, "_run_on_asyncio", lambda tasks, body: run(tasks, lambda _: body(lambda: None))
+    )
+    caught(features=["Turns"], first=1, within=100, checks={"no overlap"}, loop="asyncio")

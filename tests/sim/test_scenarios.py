@@ -12,7 +12,7 @@ import trio
 
 import coordinator_sim
 from coordinator import Agent, Entry, InvalidInput, Route, Sink, open_coordinator
-from coordinator_sim import Faults, SimulationFailed, clock, crash_everywhere, effect, simulate, sweep
+from coordinator_sim import Fault, Faults, SimulationFailed, clock, crash_everywhere, effect, simulate, sweep
 from coordinator_sim.faults import KINDS
 from coordinator_sim.run import run
 
@@ -277,6 +277,27 @@ def test_a_handler_that_raises_fails_its_submission_and_not_the_run():
     assert scripted(scenario, agents=[Agent("broken", broken)]).submissions == 1
 
 
+async def inspect_asynchronously(file):
+    raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("inspection", "words"),
+    [
+        (lambda file: file.execute("select 1 from nowhere"), "no such table"),
+        (lambda file: {}["row"], "KeyError"),
+        (inspect_asynchronously, "plain `def`"),
+    ],
+)
+def test_an_inspection_that_goes_wrong_fails_the_run_as_the_scenarios_fault(inspection, words):
+    async def scenario(world):
+        world.inspect_file(inspection)
+
+    with pytest.raises(SimulationFailed, match=words) as failure:
+        scripted(scenario)
+    assert failure.value.check == "scenario"
+
+
 def test_a_daemon_that_raises_fails_the_run():
     async def daemon(hub):
         raise KeyError("oops")
@@ -346,6 +367,10 @@ def test_labels_cannot_steer_the_terminal_and_the_trace_has_a_span_for_each_atte
         ({"agents": SHOP[0]}, InvalidInput, "must each be a list"),
         ({"tolerate": ["no receipt lost"]}, InvalidInput, "replay mismatch"),
         ({"tolerate": True}, InvalidInput, "replay mismatch"),
+        ({"schedule": ["kill"]}, InvalidInput, "list of Fault"),
+        ({"schedule": Fault(kind="kill", tick=1)}, InvalidInput, "list of Fault"),
+        ({"daemon": 3}, InvalidInput, "daemon"),
+        ({"shared": True}, InvalidInput, "no network"),
     ],
 )
 def test_bad_options_are_refused_as_such(options, error, words):
@@ -359,7 +384,14 @@ def test_bad_faults_and_empty_sweeps_are_refused():
     with pytest.raises(InvalidInput, match="not a kind of fault"):
         Faults.only("flood")
     with pytest.raises(InvalidInput, match="not a kind of fault"):
-        coordinator_sim.Fault(kind="flood", tick=1)
+        Fault(kind="flood", tick=1)
+    with pytest.raises(InvalidInput, match=r"Fault\.tick"):
+        Fault(kind="kill", tick="1")
+    for kind, moment in ("kill", "soon"), ("clock_back", "sync"):
+        with pytest.raises(InvalidInput, match="moment"):
+            Fault(kind=kind, tick=1, moment=moment)
+    with pytest.raises(InvalidInput, match="range"):
+        sweep(buy, agents=SHOP, seeds=5)
     with pytest.raises(InvalidInput, match="nothing was checked"):
         sweep(buy, agents=SHOP, seeds=[])
 

@@ -1,11 +1,13 @@
 """The product passes a fixed set of seeds, and those seeds do reach what they are meant to."""
 
 import pytest
+import sniffio
 
 from coordinator_sim import Summary
 from coordinator_sim.faults import KINDS
 from coordinator_sim.search import crash_at
 from coordinator_sim.workload import built_in
+from coordinator_sim.workload.feature import Feature
 from coordinator_sim.workload.registry import FEATURES
 
 SEEDS_IN_A_TEST = 50
@@ -45,6 +47,18 @@ def test_the_built_in_workload_survives_a_sample_of_all_crash_points():
     points = subject.crash_points(0)
     for point in points[:: len(points) // 30 | 1]:
         assert subject.check(0, [crash_at(point)]).crashes >= 1
+
+
+@pytest.mark.parametrize(("seed", "loop"), [(0, "trio"), (1, "asyncio")])
+def test_every_handler_and_sink_of_a_seed_runs_on_its_loop(monkeypatch, seed, loop):
+    guarded, found = Feature.guarded, set()
+
+    def noting_the_loop(feature, fn):
+        return guarded(feature, lambda it: found.add(sniffio.current_async_library()) or fn(it))
+
+    monkeypatch.setattr(Feature, "guarded", noting_the_loop)
+    built_in(scale=0.15).check(seed)
+    assert found == {loop}
 
 
 def test_a_backlog_that_the_bare_store_has_filled_is_no_failure():

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 
+import attrs
 import trio
 
 from coordinator_storage import InvalidInput
@@ -30,7 +31,7 @@ def choose(names: Collection[str] = ()) -> list[type[Feature]]:
 
 
 def built_in(names: Collection[str] = (), *, scale: float = 1.0, loop: Loop | None = None) -> Subject:
-    """Without a `loop`, each seed draws one."""
+    """Without a `loop`, even seeds have their handlers on trio, and odd ones on asyncio."""
     flags = "".join(f" --feature {name}" for name in names) + (f" --scale {scale}" if scale != 1 else "")
     flags += f" --loop {loop}" if loop else ""
     return Subject(
@@ -50,12 +51,15 @@ def _setup(kinds: Sequence[type[Feature]], scale: float, loop: Loop | None, seed
     settings = Settings.draw(seed, scale, loop)
     features = [kind(settings, stream(seed, kind.__name__)) for kind in kinds]
     source = stream(seed, "fault settings")
-    on_asyncio = [feature for feature in features if feature.follows_loop and settings.loop == "asyncio"]
     return Setup(
         scenario=partial(_scenario, features),
-        agents=lambda: [agent for feature in features for agent in feature.agents()],
-        asyncio_agents=frozenset(agent.name for feature in on_asyncio for agent in feature.agents()),
-        sinks=lambda: [sink for feature in features for sink in feature.sinks()],
+        agents=lambda: [
+            attrs.evolve(agent, handler=it.guarded(agent.handler)) for it in features for agent in it.agents()
+        ],
+        handlers=settings.loop,
+        sinks=lambda: [
+            attrs.evolve(sink, deliver=it.guarded(sink.deliver)) for it in features for sink in it.sinks()
+        ],
         adapters=lambda: [adapter for feature in features for adapter in feature.adapters()],
         starts_at_ms=settings.clock_change.at - stream(seed, "start").randrange(5_000, 100_000),
         tracer=next((feature.tracer for feature in features if feature.tracer), None),

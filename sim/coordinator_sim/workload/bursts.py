@@ -11,6 +11,7 @@ from coordinator import Agent, Closed, NotFound, Outgoing, Receipt, Route, Sink,
 
 from ..clock import sleep
 from ..machine import is_alive
+from .branching import beside, sleep_forever
 from .feature import Feature, Settings
 
 _PATIENT, _ASKING, _LISTENING, _SINK = "debounced", "interrupted", "listening", "quotes"
@@ -138,8 +139,7 @@ class Bursts(Feature):
 
     async def _listen(self, turn: Turn) -> None:
         """The first message is in the way of one branch, until the other has taken it."""
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._hear_follow_ups, turn)
+        async with beside(lambda: self._hear_follow_ups(turn)):
             await turn.sleep("later", 0.3)
             await turn.take(lambda it: it.body == "aside", name="aside", wait=True)
 
@@ -148,14 +148,11 @@ class Bursts(Feature):
 
         async def think() -> None:
             await turn.step("think", sleep, 0.2)
-            await trio.sleep_forever()
+            await sleep_forever()
 
         while len(heard) < len(self._follow_ups):
-            async with trio.open_nursery() as race:
-                if len(heard) % 2:
-                    race.start_soon(think)
+            async with beside(*[think] * (len(heard) % 2), cancels=True):
                 heard += [it.body for it in await turn.take(lambda it: it.body != "aside", wait=True)]
-                race.cancel_scope.cancel()
         if is_alive():
             self._heard = heard
 
@@ -182,8 +179,7 @@ class Bursts(Feature):
             if is_alive():
                 self._only_hopes_since = self.disturbances()
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(rival)
+        async with beside(rival):
             heard = await turn.take(lambda it: it.body != "rejected", wait=True)
             require(not heard, "a take in vain is empty", f"it got {heard}, though the next could not join")
             require(not is_busy, "a take gives up last", f"its turn's {self._rival} had not ended")

@@ -8,6 +8,7 @@ from typing import Any
 import trio
 
 from coordinator import Agent, Busy, Conflict, NotFound, Overloaded, Receipt, Session, Turn
+from coordinator_storage import loops
 
 from ..world import effect
 from .feature import Feature, Settings
@@ -16,7 +17,7 @@ _AGENT = "deletable"
 
 
 async def _remember(turn: Turn) -> Any:
-    await trio.sleep(0.05)
+    await loops.sleep(0.05)
     effect(turn.message.body)
     turn.state.setdefault("bodies", []).append(turn.message.body)
     return {"bodies": turn.state["bodies"], "tenant": turn.tenant, "initial": turn.initial_data}

@@ -23,6 +23,7 @@ from coordinator import (
 from ..clock import sleep
 from ..determinism import log_uniform
 from ..machine import is_alive
+from .branching import sleep_forever
 from .feature import Feature, Settings
 from .postbook import TAKEN, Letter, Postbook
 from .scripts import ScriptedFailure
@@ -273,7 +274,7 @@ class Directory(Feature):
         if manner == "raise":
             raise ScriptedFailure(letter.body)
         if manner == "hang":
-            await trio.sleep_forever()
+            await sleep_forever()
         return DeliveryOutcome(status=manner)
 
     async def is_alive(self, entry: DirectoryEntry) -> bool:

@@ -46,6 +46,7 @@ async def _deliver(item: Outgoing) -> None:
 class Erasure(Feature):
     branches = ("person erased", "send refused by an erasure", "erasure.resumed")
     ticks = 25
+    errors = ("OSError", "Undeliverable")
 
     _has_erased = False
 

@@ -1,20 +1,37 @@
 """The built-in workload is a list of features that run side by side, and know nothing of each other."""
 
 import random
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 import apsw
 import attrs
 
-from coordinator import Agent, Busy, Limits, NotFound, Question, Rate, Session, Settlement
+from coordinator import Agent, Busy, Limits, NotFound, Question, Rate, Session, Settlement, StepFailed
 from coordinator.traces import Tracer
 
 from ..clock import sleep
 from ..determinism import log_uniform, stream
+from ..machine import is_alive
 from ..program import LOOPS, Loop
 from ..world import World
 from .zones import CLOCK_CHANGES, ClockChange
+
+T = TypeVar("T")
+
+_RUNTIMES_ERRORS = ("Cancelled", "CancelledError", "Closed", "ReplayMismatch", "StaleAttempt", "Unavailable")
+"""The witness judges a `ReplayMismatch`. The others come of faults."""
+
+
+def _error_names(error: BaseException) -> list[str]:
+    if isinstance(error, BaseExceptionGroup):
+        return [name for part in error.exceptions for name in _error_names(part)]
+    return [error.type if isinstance(error, StepFailed) else type(error).__name__]
+
+
+def default_loop(seed: int) -> Loop:
+    """They alternate, so that any range of seeds has as many of each."""
+    return LOOPS[seed % 2]
 
 
 @attrs.frozen(kw_only=True)
@@ -26,7 +43,7 @@ class Settings:
     busy_seconds: float
     """About how long the clients keep sending."""
     loop: Loop
-    """For the handlers of the features that can run on either."""
+    """For handlers, sinks and adapters. Clients are always on trio."""
     clock_change: ClockChange
     """The run begins shortly before it."""
     max_running: int
@@ -42,7 +59,7 @@ class Settings:
         source = stream(seed, "settings")
         return cls(
             scale=scale,
-            loop=loop or stream(seed, "loop").choice(LOOPS),
+            loop=loop or default_loop(seed),
             clock_change=stream(seed, "clock change").choice(CLOCK_CHANGES),
             busy_seconds=log_uniform(source, 0.5, 60) * scale,
             max_running=source.choice((1, 2, 4, 256, 256)),
@@ -72,8 +89,8 @@ class Feature:
     ticks: ClassVar[int] = 0
     """About how many ticks the feature adds to a run, so that the faults are spread over all of it."""
 
-    follows_loop: ClassVar[bool] = False
-    """Whether its handlers run on `settings.loop`. Otherwise they run on trio, as clients and sinks do."""
+    errors: ClassVar[tuple[str, ...]] = ()
+    """The names of the exceptions that its handlers, steps and sinks raise on purpose."""
 
     tracer: Tracer | None = None
     """With one, the whole run is traced."""
@@ -111,6 +128,21 @@ class Feature:
     def inspect(self, file: apsw.Connection) -> None:
         """Judge the database that the run has left."""
 
+    def guarded(self, fn: Callable[[T], Awaitable[Any]]) -> Callable[[T], Awaitable[Any]]:
+        """For a handler or a sink. Another error would only fail a turn, and skip its checks."""
+
+        async def call(argument: T) -> Any:
+            try:
+                return await fn(argument)
+            except (Exception, BaseExceptionGroup) as error:
+                for name in _error_names(error):
+                    if name not in (*_RUNTIMES_ERRORS, *self.errors) and is_alive():
+                        message = f"a handler or a sink of {type(self).__name__} raised {error!r}"
+                        self.world._machine.fail("unexpected error", message, error)
+                raise
+
+        return call
+
     # For subclasses.
 
     def some(self, low: int, high: int) -> int:
@@ -125,11 +157,14 @@ class Feature:
         faults = self.world.faults
         return sum(faults[kind] for kind in kinds) if kinds else faults.total()
 
+    def count_upsets(self) -> int:
+        """A write can fail just before a sink answers, so the reopening that follows counts too."""
+        return self.world.faults.total() + self.world._machine.trace.branches["journal.reopened"]
+
     def disturbances(self) -> tuple[int, ...]:
         """What is kept in memory, such as a line, is judged only while this stays the same."""
-        boots = len(
-            self.world._machine.boots
-        )  # A restart counts as a fault some time before it takes effect.
+        # A restart counts as a fault some time before it takes effect.
+        boots = len(self.world._machine.boots)
         return self.count_faults(), boots, self.world.hub.statistics().restarts
 
     async def require_cause(self, session: Session, words: str, code: str, holds: Callable[[], bool]) -> None:

@@ -7,10 +7,9 @@ from datetime import UTC, datetime
 from typing import Any, ClassVar
 
 import attrs
-import trio
 
 from coordinator import Agent, Busy, Envelope, Subtask, Turn
-from coordinator_storage import AttemptRef, DeliveryRecord, Store
+from coordinator_storage import AttemptRef, DeliveryRecord, Store, loops
 
 from ..clock import sleep
 from ..machine import is_alive
@@ -47,7 +46,7 @@ class Handovers(Feature):
         elif body == "parent":
             return (await turn.call("call", Subtask("task", _CHILD, "child"))).results["task"].result
         elif body == "child":
-            await trio.sleep(_LATER_SECONDS)
+            await loops.sleep(_LATER_SECONDS)
             return "by a coordinator"
         return None
 

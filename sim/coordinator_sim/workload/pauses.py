@@ -18,6 +18,7 @@ _AGENT, _SINK = "banned", "strict"
 class SinkPauses(Feature):
     branches = ("a stored pause met a restart", "relay.closed_question")
     ticks = 20
+    errors = ("RetryAfter",)
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
@@ -34,9 +35,6 @@ class SinkPauses(Feature):
     def sinks(self) -> Iterable[Sink]:
         return [Sink(_SINK, self._deliver)]
 
-    def _count_upsets(self) -> int:
-        return self.world.faults.total() + self.world._machine.trace.branches["journal.reopened"]
-
     async def _send(self, body: str) -> None:
         receipt = await self.world.hub.session(_AGENT, body).send(body, reply_to=Route(_SINK, body))
         await self.settlement(receipt.submission_id)
@@ -48,7 +46,7 @@ class SinkPauses(Feature):
         await sleep(0.01)
         # Commits are ordered, so a later one of the same opening shows that the pause is stored.
         await self.world.hub.session(_AGENT, "witness").send("witness")
-        self._is_stored = self._count_upsets() == self._upsets and not self.world.faults["restart"]
+        self._is_stored = self.count_upsets() == self._upsets and not self.world.faults["restart"]
         if self._is_stored and self.chance(0.3):
             self.world.reached("a stored pause met a restart")
             await self.world.kill()
@@ -68,7 +66,7 @@ class SinkPauses(Feature):
         if not is_alive():
             return
         if not self._has_asked.is_set():
-            self._until, self._upsets = trio.current_time() + self._seconds, self._count_upsets()
+            self._until, self._upsets = trio.current_time() + self._seconds, self.count_upsets()
             self._has_asked.set()
             raise RetryAfter(self._seconds, whole_sink=True)
         self.world.require(not self._is_paused(), "sink pause", f"{item} came before {self._until:.3f}")

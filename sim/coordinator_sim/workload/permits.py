@@ -9,9 +9,11 @@ from collections.abc import Iterable
 import trio
 
 from coordinator import Agent, InvalidInput, Rate, Turn
+from coordinator_storage.loops import runs_on_trio
 
 from ..clock import sleep
 from ..machine import is_alive
+from .branching import move_on_after
 from .feature import Feature, Settings
 
 _CRAMPED, _FREE, _RATE = "one slot", "any slot", "scarce"
@@ -48,7 +50,7 @@ class Permits(Feature):
     async def _handle(self, turn: Turn) -> None:
         if (body := turn.message.body) == "hold":
             self._is_holding = True
-            await self._is_released.wait()
+            await runs_on_trio(self._is_released.wait)()
             return
         before = self.disturbances()
         await turn.step("call", self._call, body, rate=_RATE)
@@ -59,7 +61,7 @@ class Permits(Feature):
             await turn.step("again", self._call, "again", rate=_RATE)
             return
         try:
-            with trio.move_on_after(1):
+            async with move_on_after(1):
                 await turn.step("too dear", sleep, 0, rate=_RATE, cost=2)
         except InvalidInput:
             return

@@ -1,7 +1,7 @@
 """Posts and settlements on their way to sinks that raise, hang, stall and refuse."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ import attrs
 import trio
 
 from coordinator import Agent, NotFound, Outgoing, RetryAfter, Route, Settlement, Sink, Turn, Undeliverable
+from coordinator_storage.loops import checkpoint
 
 from ..clock import sleep
 from ..determinism import log_uniform
-from ..machine import is_alive
+from ..machine import Boot, current_boot, is_alive
+from .branching import shielded, sleep_forever
 from .feature import Feature, Settings
 from .scripts import ScriptedFailure
 
@@ -61,10 +63,12 @@ class Replies(Feature):
         "relay.uncertain",
     )
     ticks = 80
+    errors = ("ScriptedFailure", "RetryAfter", "Undeliverable")
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
         self._sink_width = source.choice((1, 16))
+        self._working: Counter[tuple[Boot | None, str]] = Counter()
         self._requests: dict[str, _Request] = {}
         self._items: dict[tuple[str, int], _Item] = {}
         self._bodies: dict[str, str] = {}
@@ -135,7 +139,7 @@ class Replies(Feature):
             manner = "accept"
         item.manners.append(manner)
         self.world.reached(f"sink will {manner}")
-        await sleep(log_uniform(self.random, 0.001, 0.3))
+        await self._work(outgoing.route.sink)
         match manner:
             case "raise":
                 raise ScriptedFailure(outgoing.id)
@@ -143,21 +147,26 @@ class Replies(Feature):
                 raise Undeliverable("no such address")
             case "retry after":
                 seconds = log_uniform(self.random, 0.01, 5)
-                item.not_before = trio.current_time() + seconds, self._count_upsets()
+                item.not_before = trio.current_time() + seconds, self.count_upsets()
                 raise RetryAfter(seconds, whole_sink=self.chance(0.3))
             case "hang":
-                await trio.sleep_forever()
+                await sleep_forever()
             case "stall":
-                with trio.CancelScope(shield=True):
-                    await sleep(_STALL_SECONDS)
-                await trio.lowlevel.checkpoint()
+                await shielded(lambda: sleep(_STALL_SECONDS))
+                await checkpoint()
         item.is_accepted |= is_alive()
 
-    # Checks
+    async def _work(self, sink: str) -> None:
+        """Only this part of a call counts against `max_running`, since a cancellation ends it at once."""
+        self._working[key := (current_boot.get(), sink)] += 1
+        try:
+            count = self._working[key]
+            self.world.require(count <= self._sink_width, "max_running", f"{sink} has {count} calls at once")
+            await sleep(log_uniform(self.random, 0.001, 0.3))
+        finally:
+            self._working[key] -= 1
 
-    def _count_upsets(self) -> int:
-        """A write can fail just before a sink answers, so the reopening that follows counts too."""
-        return self.world.faults.total() + self.world._machine.trace.branches["journal.reopened"]
+    # Checks
 
     def _key(self, outgoing: Outgoing) -> tuple[str, int]:
         body = self._bodies[outgoing.submission_id]
@@ -176,7 +185,7 @@ class Replies(Feature):
             require(may_repeat, "at most once", f"{outgoing} came again, after {item.manners}")
         (due_at, upsets), faults = item.not_before, self.world.faults
         # A full disk and a drain last a while, so they can lose a wait that began after they did.
-        may_forget = self._count_upsets() > upsets or faults["disk_full"] or faults["restart"]
+        may_forget = self.count_upsets() > upsets or faults["disk_full"] or faults["restart"]
         is_early = trio.current_time() < due_at - 0.002 and not may_forget
         require(not is_early, "retry after", f"{outgoing} came again before {due_at:.3f}")
         if not item.is_revived:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 import attrs
-import trio
 
 from coordinator import Agent, NotFound, Outgoing, Receipt, Route, Sink, StepInterrupted, Subtask, Turn
 
 from ..clock import sleep
 from ..machine import is_alive
 from ..world import effect
+from .branching import beside
 from .feature import Feature, Settings
 
 _AGENT, _HELPER, _SINK = "retried", "retried helper", "retried"
@@ -23,6 +23,7 @@ _CHECK = "a retry repeats nothing"
 class Retries(Feature):
     branches = ("failure was retried", "abort was retried", "retry inherited a message")
     ticks = 25
+    errors = ("OSError",)
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
@@ -68,8 +69,7 @@ class Retries(Feature):
                 self.world.reached("retry inherited a message")
         with suppress(StepInterrupted):
             await self._step(turn, "pay", once=True)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._step, turn, "note")
+        async with beside(lambda: self._step(turn, "note")):
             done = await turn.call("help", Subtask("only", _HELPER, "help"))
         await self._step(turn, "mail")
         return done.results["only"].result

@@ -2,16 +2,19 @@
 
 import random
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 import attrs
 import trio
 
 from coordinator import StaleAttempt, StepFailed, StepInterrupted, Turn
+from coordinator_storage.loops import runs_on_trio
 
 from ..clock import sleep
 from ..determinism import log_uniform
-from ..machine import is_alive
+from ..machine import Boot, current_boot, is_alive
+from .branching import CANCELLATIONS, beside, move_on_after, shielded, sleep_forever
 from .feature import Feature
 
 Script = list[tuple[str, float]]
@@ -68,6 +71,8 @@ class ScriptedHandler:
         self.feature = feature
         self.records: dict[str, Record] = {}
         self.latest: defaultdict[str, object] = defaultdict(object)
+        self.hanging: dict[Turn, Boot | None] = {}
+        """The attempts that only a cancellation can end."""
         self.returns = trio.lowlevel.ParkingLot()
         """Wakes one client as a handler returns, so that its request races with the settlement."""
         self.last_to_return = ""
@@ -164,16 +169,19 @@ class _Performance:
         await self._recorded(name, both)
 
     async def parallel_steps(self, name: str, seconds: float) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.step, f"{name} left", seconds)
-            nursery.start_soon(self.once, f"{name} right", seconds)
+        left, right = (
+            partial(self.step, f"{name} left", seconds),
+            partial(self.once, f"{name} right", seconds),
+        )
+        async with beside(left, right):
+            pass
 
     async def impatient_step(self, name: str, seconds: float) -> None:
-        with trio.move_on_after(seconds):
+        async with move_on_after(seconds):
             await self.step(name, self._handler.feature.random.uniform(0.5, 1.5) * seconds)
 
     async def impatient_take(self, name: str, seconds: float) -> None:
-        with trio.move_on_after(self._handler.feature.random.uniform(1, 1.1) * seconds):
+        async with move_on_after(self._handler.feature.random.uniform(1, 1.1) * seconds):
             await self.take(name, seconds)
 
     async def take(self, name: str, seconds: float) -> None:
@@ -201,10 +209,14 @@ class _Performance:
         raise ScriptedFailure(name)
 
     async def hang(self, name: str, seconds: float) -> None:
-        await trio.sleep_forever()
+        self._handler.hanging[self._turn] = current_boot.get()
+        try:
+            await sleep_forever()
+        finally:
+            del self._handler.hanging[self._turn]
 
     async def ignore_cancellation(self, name: str, seconds: float) -> None:
-        with trio.CancelScope(shield=True):
+        async def go_on() -> None:
             await sleep(self._handler.feature.random.choice((1, 10, 100)) * min(seconds, 0.5))
             try:
                 await self.step(name, seconds)
@@ -212,17 +224,21 @@ class _Performance:
                 self._world.reached("stale attempt refused")
                 raise
 
+        await shielded(go_on)
+
     async def hang_stubbornly(self, name: str, seconds: float) -> None:
+        async def outlast_the_grace() -> None:
+            await sleep(self._handler.feature.settings.cancel_grace)
+            await self.ignore_cancellation(name, seconds)
+
         try:
-            await trio.sleep_forever()
-        except trio.Cancelled:
-            with trio.CancelScope(shield=True):
-                await sleep(self._handler.feature.settings.cancel_grace)
-                await self.ignore_cancellation(name, seconds)
+            await self.hang(name, seconds)
+        except CANCELLATIONS:
+            await shielded(outlast_the_grace)
             raise
 
     async def kill_process(self, name: str, seconds: float) -> None:
         await sleep(seconds)
         if is_alive():
             self._record.kills += 1
-            await self._world.kill()
+            await runs_on_trio(self._world.kill)()

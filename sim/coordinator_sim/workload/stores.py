@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-import trio
-
 from coordinator import Agent, Message, Overloaded, Turn
 from coordinator_storage import (
     AttemptRef,
@@ -15,6 +13,7 @@ from coordinator_storage import (
     Store,
     SubmissionInput,
     SubmissionStore,
+    loops,
 )
 
 from ..machine import is_alive
@@ -42,6 +41,7 @@ class BareStore(Handovers):
         super().__init__(settings, source)
         self._ids_made = 0
         self._admitted: list[str] = []
+        self._taken: set[str | None] = set()
         self._fixed: dict[str, tuple[str, Any]] = {}
         """The outcomes and results that the store has acknowledged, reserved ones included."""
 
@@ -51,8 +51,9 @@ class BareStore(Handovers):
     async def _handle(self, turn: Turn) -> str:
         id = turn.submission_id
         self.world.require(id not in self._fixed, "one outcome", f"{id} ran, though its outcome was fixed")
-        await trio.sleep(0.2)
-        await turn.take()
+        await loops.sleep(0.2)
+        if turn.session.id == "0":  # The other leaves unread what the store has joined to its turn.
+            self._taken.update(message.submission_id for message in await turn.take())
         return "by a coordinator"
 
     async def drive(self) -> None:
@@ -67,6 +68,8 @@ class BareStore(Handovers):
             if settlement := await self.settlement(id):
                 found = (settlement.outcome, settlement.result)
                 self.world.require(self._fixed.get(id, found) == found, "one outcome", f"{id} became {found}")
+                if settlement.answered_by and settlement.result == "by a coordinator":
+                    self.world.require(id in self._taken, "joins", f"no turn ever read {settlement}")
 
     def _new_id(self) -> str:
         self._ids_made += 1

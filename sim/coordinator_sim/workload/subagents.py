@@ -12,6 +12,7 @@ import trio
 
 import coordinator_storage as storage
 from coordinator import Agent, Message, NotFound, Subtask, Turn
+from coordinator_storage import loops
 
 from ..clock import sleep
 from ..machine import is_alive
@@ -55,6 +56,7 @@ class Subagents(Feature):
         "dispatch aborted",
     )
     ticks = 90
+    errors = ("ScriptedFailure",)
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
@@ -208,7 +210,7 @@ class Subagents(Feature):
         if job.conduct != "complete":
             if job.conduct == "hang" and is_alive():
                 self._report_hang.send_nowait(job)
-            await trio.sleep(_HANG_SECONDS)
+            await loops.sleep(_HANG_SECONDS)
             self.world.require(False, "aborts reach down", f"nothing has stopped {job.path}")
         result = [job.path, turn.attempt]
         if is_alive():

@@ -65,6 +65,7 @@ class _Tracer:
 class Traces(Feature):
     branches = ("traced turn was resumed", "traced mail was held", "traced turn was retried", "trace erased")
     ticks = 10
+    errors = ("OSError",)
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)

@@ -57,6 +57,7 @@ class Turns(Feature):
         "step.interrupted",
     )
     ticks = 300
+    errors = ("ScriptedFailure",)
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
@@ -183,6 +184,11 @@ class Turns(Feature):
                 if sent.settlement.answered_by is None:
                     self._check_turn(id, sent, sent.settlement)
         self._check_states()
+        for turn, boot in self._handler.hanging.items():
+            is_left = boot is not None and boot.is_alive
+            self.world.require(
+                not is_left, "no overlap", f"{turn.submission_id} has ended, and was never cancelled"
+            )
         for glimpse in self._glimpses:
             if last := await self.world.hub.get(glimpse.submission_id):
                 stands = last.attempt_count >= glimpse.attempt_count and glimpse.outcome in (

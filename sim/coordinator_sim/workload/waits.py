@@ -15,6 +15,7 @@ from coordinator import Agent, NotFound, Outgoing, Route, Session, Sink, Turn
 from ..clock import sleep
 from ..determinism import log_uniform
 from ..machine import is_alive
+from .branching import beside, move_on_after
 from .feature import Feature, Settings
 
 _AGENT = "waiter"
@@ -159,8 +160,7 @@ class Waits(Feature):
 
     async def _ask_and_nap(self, turn: Turn, case: _Case) -> Any:
         """The question comes after a short nap, and beside a long one: it must be asked across a crash."""
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._nap, turn, case)
+        async with beside(lambda: self._nap(turn, case)):
             await turn.sleep("short nap", case.seconds / 2)
             return await self._ask(turn, case)
 
@@ -171,7 +171,7 @@ class Waits(Feature):
             return got
 
         got = _GAVE_UP
-        with trio.move_on_after(case.seconds):
+        async with move_on_after(case.seconds):
             got = await self._ask(turn, case)
         recorded = await turn.step("recall", recall)
         self.world.require(recorded == got, "the first answer wins", f"{case} got {recorded!r}, then {got!r}")

@@ -6,6 +6,7 @@ from itertools import pairwise
 import trio
 
 from coordinator import Agent, Entry, Turn
+from coordinator_storage import loops
 
 from .feature import Feature
 
@@ -16,7 +17,7 @@ async def _stream(turn: Turn) -> None:
     async def speak() -> None:
         for word in range(6):
             turn.emit(word)
-        await trio.sleep(0.1)
+        await loops.sleep(0.1)
 
     await turn.step("speak", speak)
     await turn.take()

@@ -9,6 +9,7 @@ from typing import Any
 import trio
 
 from coordinator import Agent, NotFound, Outgoing, Route, Session, Sink, Turn
+from coordinator_storage import loops
 
 from ...clock import sleep
 from ...machine import is_alive
@@ -33,7 +34,7 @@ class Replays(Feature):
         "replay outlasted its timeout",
     )
     ticks = 170
-    follows_loop = True
+    errors = ("Outage", "RetryAfter", "StepInterrupted", "TimeoutError")
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
@@ -58,7 +59,7 @@ class Replays(Feature):
         return await Interpreter(turn, log, IDIOMS[self.settings.loop], self.world).handle()
 
     async def _serve(self, turn: Turn) -> list[str]:
-        await IDIOMS[self.settings.loop].sleep(self.random.choice(DURATIONS))
+        await loops.sleep(self.random.choice(DURATIONS))
         return [answer_to(turn.message.body)]
 
     async def _deliver(self, item: Outgoing) -> None:

@@ -1,8 +1,8 @@
 """Concurrency and cancellation, as people write them on each loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
 import trio
@@ -14,11 +14,7 @@ Job: TypeAlias = Callable[[], Coroutine[Any, Any, int]]
 class Idioms(Protocol):
     cancelled: type[BaseException]
 
-    async def sleep(self, seconds: float) -> None: ...
-
     def shield(self, is_shielded: bool) -> AbstractContextManager[object]: ...
-
-    async def within(self, seconds: float, job: Callable[[], Awaitable[None]]) -> None: ...
 
     async def together(self, jobs: Sequence[Job], style: int) -> list[int] | None:
         """Run all, and return the order in which they ended if the idiom shows it."""
@@ -30,15 +26,8 @@ class Idioms(Protocol):
 class OnTrio:
     cancelled: type[BaseException] = trio.Cancelled
 
-    async def sleep(self, seconds: float) -> None:
-        await trio.sleep(seconds)
-
     def shield(self, is_shielded: bool) -> AbstractContextManager[object]:
         return trio.CancelScope(shield=is_shielded)
-
-    async def within(self, seconds: float, job: Callable[[], Awaitable[None]]) -> None:
-        with trio.move_on_after(seconds):
-            await job()
 
     async def together(self, jobs: Sequence[Job], style: int) -> None:
         async with trio.open_nursery() as nursery:
@@ -64,17 +53,9 @@ class OnTrio:
 class OnAsyncio:
     cancelled: type[BaseException] = asyncio.CancelledError
 
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
     def shield(self, is_shielded: bool) -> AbstractContextManager[object]:
         """A task is cancelled once, so its cleanup needs no shield."""
         return nullcontext()
-
-    async def within(self, seconds: float, job: Callable[[], Awaitable[None]]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await job()
 
     async def together(self, jobs: Sequence[Job], style: int) -> list[int] | None:
         if style % 3 == 0:

@@ -11,9 +11,11 @@ from typing import Any
 import trio
 
 from coordinator import RetryAfter, StaleAttempt, StepFailed, StepInterrupted, Subtask, Turn
+from coordinator_storage import loops
 
 from ...machine import is_alive
 from ...world import World, effect
+from ..branching import move_on_after
 from .idioms import Idioms
 from .log import (
     CHILD,
@@ -153,7 +155,7 @@ class Interpreter:
         match node:
             case Step():
                 if node.pause:
-                    await self._idioms.sleep(node.pause)
+                    await loops.sleep(node.pause)
                 await self._call(node, run, partial(self._step, node))
             case Ask():
                 await self._call(node, run, partial(self._ask, node))
@@ -175,7 +177,8 @@ class Interpreter:
             case Swallow():
                 await self._swallow(node, run)
             case Deadline():
-                await self._idioms.within(node.seconds, partial(self._node, node.step, run))
+                async with move_on_after(node.seconds):
+                    await self._node(node.step, run)
 
     async def _branches(self, node: Branches, run: Run) -> None:
         async def branch(position: int) -> int:
@@ -212,7 +215,7 @@ class Interpreter:
         self._log.alarm.set()
         was_untold = self._turn.cancel_reason is None
         try:
-            await self._idioms.sleep(1e9)
+            await loops.sleep(1e9)
         finally:
             if was_untold and is_alive():
                 self._attempt.heard_at = trio.current_time()
@@ -315,7 +318,7 @@ class Interpreter:
                     first = await self._turn.step("try", self._echo(execution.label))
                     execution.place = f"{call.key}@{first}/"
                 await self._block(node.body, execution)
-                await self._idioms.sleep(seconds)
+                await loops.sleep(seconds)
             except self._idioms.cancelled:
                 execution.was_cancelled = True
                 if not node.swallows:
