@@ -270,9 +270,9 @@ class Coordinator:
     async def answer(self, question_id: str, value: Json, *, actor: dict[str, Json] | None = None) -> bool:
         """The first answer wins. Returns `True` for it and for a repeat of it, and `False` for any other.
 
-        It is also `False` once the question has timed out or been withdrawn, and an unknown id raises
-        `NotFound`. An answer that is not of the type that the turn asked for raises `InvalidInput`, and
-        changes nothing. `actor` is stored, to say who answered.
+        It is also `False` once the question has timed out or been withdrawn, and an id that is unknown,
+        deleted or erased raises `NotFound`. An answer that is not of the type that the turn asked for raises
+        `InvalidInput`, and changes nothing. `actor` is stored, to say who answered.
         """
         answer = encode_answer(value, actor, self.limits)
         await checkpoint()

@@ -96,9 +96,8 @@ def _json(_context: click.Context, _parameter: click.Parameter, text: str | None
     try:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise click.BadParameter(
-            f"""it is not JSON ({error}); a string needs its quotes: '"yes"'"""
-        ) from None
+        advice = """to approve or deny, write true or false; a string needs its quotes: '"blue"'"""
+        raise click.BadParameter(f"it is not JSON ({error}); {advice}") from None
 
 
 _key = click.option("--key", help="With the same key, doing this again changes nothing.")

@@ -24,12 +24,12 @@ _COUNTERS = {
     "recoveries": "Interrupted turns that were recovered.",
     "deliveries": "Outgoing items delivered.",
     "dead_items": "Outgoing items that were given up on.",
-    "restarts": "Restarts after a fault: of the journal, an actor or a supervisor.",
+    "restarts": "Restarts of a part of the coordinator after a fault.",
     "commits": "Commits to the database.",
 }
 
 _GAUGES = {
-    "available": "1 if the journal is open and working.",
+    "available": "1 if the database is open and working.",
     "running": "Turns that hold a run slot.",
     "waiting_for_slot": "Turns that wait for a run slot.",
     "busy_sessions": "Sessions with unsettled work.",

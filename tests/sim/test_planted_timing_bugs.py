@@ -344,6 +344,11 @@ def test_a_follow_up_that_show_takes_for_a_question(plant):
     caught(features=["Bursts"], within=20, checks={"show names the cause"})
 
 
+def test_a_status_that_blames_a_stop_which_nobody_asked_for(plant):
+    plant(SessionState, "_why_not_running", lambda *_: "the coordinator is stopping")
+    caught(features=["Permits"], within=20, checks={"status names the cause"})
+
+
 def test_a_status_that_names_no_rate(plant):
     def why(real, session):
         return "it waits" if session.attempt and session.attempt.waits_for else real(session)

@@ -170,7 +170,11 @@ class Feature:
     async def require_cause(self, session: Session, words: str, code: str, holds: Callable[[], bool]) -> None:
         """If the cause still `holds` after it, `status()` must have those words, and `show` that code."""
         await session.status()  # It looks again after a command, and the next answer waits for what it noted.
+        boots = self.world._machine.boots
+        first = len(boots) - 1
         reason = (await session.status()).reason or ""
+        if "stopping" in reason and any(boot.stop_requested.is_set() for boot in boots[first:]):
+            return  # That is true too, and comes before any other cause.
         codes = [it["code"] for it in (await self.world._client.show(session.key))["reasons"]]
         if holds():
             self.world.reached(f"show said {code}")

@@ -16,6 +16,7 @@ their place in the order.
 """
 
 import math
+import re
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
@@ -28,7 +29,8 @@ FAILURE_AS_RESULT = "pydantic_ai error"
 """That integration must raise a provider's error as its own class, so its step returns it under this key."""
 
 _FAILURE_AS_RESULT = f"{{{dumps(FAILURE_AS_RESULT)}:"
-_TIMEOUT = f"{TimeoutError.__module__}.{TimeoutError.__qualname__}"
+_UNSURE = re.compile(r"Timeout[^.]*$|\.(ConnectionResetError|ReadError|RemoteProtocolError)$")
+"""Errors that come after a request may have arrived. Few clients derive theirs from `TimeoutError`."""
 
 
 def _has_failed(row: CallRow) -> bool:
@@ -45,7 +47,7 @@ def is_interrupted(row: CallRow) -> bool:
     """Say whether it is a `once` step that began, and whose effect is not known."""
     if row.status == "failed":
         _, _, *classes = loads_optional(row.result)
-        return row.once_key is not None and any(_TIMEOUT in names for names in classes)
+        return row.once_key is not None and any(_UNSURE.search(it) for names in classes for it in names)
     has_begun_once = row.status == "cancelled" and bool(row.tries) and row.data is None
     return row.status in ("started", "interrupted") or has_begun_once
 

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 
 import anyio
+import httpx
 import pytest
 
 from coordinator import Busy, Conflict, InvalidInput, NotFound, Route, StepFailed, Subtask, UnknownAgent
@@ -163,6 +164,25 @@ async def test_a_once_step_of_unknown_effect_runs_again_only_if_it_is_named(open
             await hub.retry(interrupted.submission_id, rerun=["pey"])
         assert (await retried(hub, interrupted, rerun=["pay"])).result == ["pay"]
     assert len(shop.keys["pay"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "payments"),
+    [(httpx.ReadTimeout, 1), (httpx.ReadError, 1), (ConnectionResetError, 1), (httpx.ConnectError, 2)],
+)
+async def test_a_once_step_whose_answer_was_lost_is_not_run_again(open_hub, error, payments):
+    calls = []
+
+    async def pay():
+        calls.append("pay")
+        raise error("no answer")
+
+    async def order(turn):
+        await turn.step("pay", pay, once=True)
+
+    async with open_hub(order) as hub:
+        await retried(hub, await hub.session("order", "alice").prompt("go"))
+    assert len(calls) == payments
 
 
 @pytest.mark.any_backend

@@ -61,7 +61,7 @@ def test_answer_and_abort(run, hub, by):
     session = hub.session("ask", by)
     first, second, third = session.send_many(["1?", "2?", "3?"])
     (question,) = eventually(lambda: hub.questions(session=session))
-    assert "needs its quotes" in run("answer", question.id, "yes", status=2)
+    assert "write true or false" in run("answer", question.id, "yes", status=2)
     short = question.id[:-3] if by == "file" else question.id
     assert run("answer", short, '"yes"', "--actor", '{"name": "al"}') == "Answered.\n"
     assert "closed" in run("answer", question.id, "-1", status=1)
