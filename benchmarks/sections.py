@@ -168,6 +168,12 @@ def console(plan: Plan) -> Iterator[Trial]:
     trouble = {"database": database, "count": plan.scaled(10_000)}
     yield Trial("trouble", "ours", "probes.pages:add_trouble", trouble)
     yield Trial("pages", "ours", "probes.pages:measure", {"database": database, "copies": copies})
+    from tests.postgres_server import run_server
+
+    with run_server(settings={}) as server:
+        yield Trial("copy", "ours", "probes.pages:copy", {"database": database, "url": server.url()})
+        arguments = {"database": server.url(), "copies": copies}
+        yield Trial("postgres-pages", "ours", "probes.pages:measure", arguments)
 
 
 def soak(plan: Plan) -> Iterator[Trial]:

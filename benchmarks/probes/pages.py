@@ -1,11 +1,5 @@
-"""How long the console's pages take, and the longest that one holds the owner's loop.
+"""How long the console's pages take, and the longest that one holds the owner's loop."""
 
-`python -m benchmarks.probes.pages FOLDER` measures both backends. It fills a SQLite file and a private
-Postgres server in that folder, unless an earlier run has.
-"""
-
-import logging
-import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
@@ -31,13 +25,12 @@ from coordinator_storage.copying import copy_database
 from coordinator_storage.environment import Environment
 
 from ..trial import Figures
-from .aged import fill, session_id
+from .aged import session_id
 from .checks import require
 
 _TOKEN = "benchmark"
 _CLIENTS = 100
 _LOADS = 7
-_COPIES, _TROUBLES = 1000, 10_000
 
 
 async def _nothing() -> str:
@@ -171,33 +164,9 @@ def measure(folder: Path, database: str, copies: int) -> Figures:
 
 
 def copy(folder: Path, database: str, url: str) -> Figures:
-    return {"rows": trio.run(copy_database, database, url)}
+    from tests.postgres_server import execute
 
-
-def _main(folder: Path) -> None:
-    from tests.postgres_server import PostgresServer, execute
-
-    logging.disable()  # Each trouble is logged.
-    folder.mkdir(exist_ok=True)
-    file, server, mark = str(folder / "pages.db"), PostgresServer(folder, {}), folder / "filled"
-    if not mark.exists():
-        server.initialize()
-        fill(folder, file, _COPIES)
-        add_trouble(folder, file, _TROUBLES)
-    try:
-        server.start()
-        if not mark.exists():
-            copy(folder, file, server.url())
-            execute(server.url(), "vacuum analyze")  # Or the server would do it while it is measured.
-            execute(server.url(), "checkpoint")
-            mark.touch()
-        for backend, database in ("SQLite", file), ("Postgres", server.url()):
-            print(f"{backend:28}{'Median, ms':>12}{'Slowest':>12}{'Longest hold':>14}")
-            for title, it in measure(folder, database, _COPIES)["pages"].items():
-                print(f"  {title:26}{it['median_ms']:12.1f}{it['most_ms']:12.1f}{it['stall_ms']:14.1f}")
-    finally:
-        server.crash()
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]).resolve())
+    rows = trio.run(copy_database, database, url)
+    execute(url, "vacuum analyze")  # Or the server would do these while it is measured.
+    execute(url, "checkpoint")
+    return {"rows": rows}

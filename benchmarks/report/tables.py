@@ -131,8 +131,11 @@ def aged(results: Results) -> str:
 
 
 def console(results: Results) -> str:
-    (trouble,), (run,) = map(results.figures, ("trouble", "pages"))
-    stall = max(page["stall_ms"] for page in run["pages"].values())
+    (trouble,), runs = (
+        results.figures("trouble"),
+        results.figures("pages") + results.figures("postgres-pages"),
+    )
+    stall = max(page["stall_ms"] for run in runs for page in run["pages"].values())
     return (
         f"The console reads it with {trouble['count']:,} of each kind of unfinished work added. "
         f"Its worst page holds the loop for {number(stall)} ms."

@@ -84,8 +84,10 @@ def _aged(results: Results) -> Iterator[Target]:
 
 
 def _console(results: Results) -> Iterator[Target]:
-    pages = results.figures("pages")[0]["pages"].values()
-    yield Target("Slowest console page: median, ms", max(it["median_ms"] for it in pages), most=200)
+    for case, backend in ("pages", "SQLite"), ("postgres-pages", "Postgres"):
+        for run in results.figures(case):
+            slowest = max(it["median_ms"] for it in run["pages"].values())
+            yield Target(f"Slowest console page on {backend}: median, ms", slowest, most=200)
 
 
 def _scaling(results: Results) -> Iterator[Target]:
