@@ -212,7 +212,10 @@ async def failures(
     limit: int,
     is_unlimited: bool,
 ) -> None:
-    """List the submissions that failed, newest first."""
+    """List the submissions that failed, newest first.
+
+    A message that joined a turn failed with it, and one retry serves both.
+    """
     reports = store.inspector.failures(since=since, agent=agent, aborted=aborted)
     await _print_all(reports, as_json, views.FAILURES, None if is_unlimited else limit)
 

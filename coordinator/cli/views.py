@@ -76,6 +76,7 @@ FAILURES: Columns = {
     "SETTLED": lambda it: moment(it["settled_at"]),
     "SESSION": itemgetter("session_key"),
     "ATTEMPTS": itemgetter("attempts"),
+    "JOINED": itemgetter("answered_by"),
     "RETRIED AS": itemgetter("retried_as"),
     "ERROR": lambda it: preview(": ".join(filter(None, itemgetter("code", "type", "message")(it["error"])))),
 }

@@ -92,6 +92,8 @@ class Session:
 
 
 class BlockingDeadItems:
+    """`hub.outbox`: the items that were given up on."""
+
     def __init__(self, inner: object) -> None:
         self._inner = inner
 
@@ -101,6 +103,8 @@ class BlockingDeadItems:
 
 
 class BlockingCursors:
+    """`hub.directory.cursors`: each adapter's place in a stream, by address."""
+
     def __init__(self, inner: object) -> None:
         self._inner = inner
 
@@ -111,6 +115,8 @@ class BlockingCursors:
 
 
 class BlockingDirectory:
+    """`hub.directory`: names, addresses and mail."""
+
     def __init__(self, inner: Directory) -> None:
         self._inner = inner
         self.cursors = BlockingCursors(inner.cursors)

@@ -41,7 +41,9 @@ def test_failures_and_schedules_are_listed(durable_database):
     assert run_json("status", durable_database)["failed_last_hour"] == 1
     assert sorted(listed("schedules")) == ["early", "late"]
     printed = run("failures", durable_database).stdout + run("schedules", durable_database).stdout
-    assert all(words in printed for words in ("raised: RuntimeError", "every 2592000 s", key("early")))
+    assert all(
+        words in printed for words in ("JOINED", "raised: RuntimeError", "every 2592000 s", key("early"))
+    )
     assert printed.replace("\n", "").isprintable()
 
 
