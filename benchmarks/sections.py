@@ -129,6 +129,11 @@ def parked(plan: Plan) -> Iterator[Trial]:
         yield Trial(case, "ours", "probes.parked:measure", {**arguments, "lease": 2 * plan.seconds})
 
 
+def schedules(plan: Plan) -> Iterator[Trial]:
+    arguments = {"idle": plan.scaled(100_000), "due": plan.scaled(10_000)}
+    yield Trial("schedules", "ours", "probes.schedules:measure", arguments)
+
+
 def directory(plan: Plan) -> Iterator[Trial]:
     hooked = attrs.evolve(plan.trial("sessions-100", "ours"), case="with")
     unhooked = attrs.evolve(hooked, case="without", function="probes.unhooked:measure")
@@ -191,6 +196,7 @@ SECTIONS: dict[str, Callable[[Plan], Iterator[Trial]]] = {
         commits,
         scaling,
         parked,
+        schedules,
         directory,
         names,
         sharing,

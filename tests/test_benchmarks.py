@@ -16,7 +16,7 @@ from benchmarks import __main__ as command
 from benchmarks.__main__ import main
 from benchmarks.contenders import ours, peers
 from benchmarks.machine import describe_code
-from benchmarks.probes import aged, commits, names, pages, parked, profile, scaling, soak, unhooked
+from benchmarks.probes import aged, commits, names, pages, parked, profile, scaling, schedules, soak, unhooked
 from benchmarks.report import render, rewrite
 from benchmarks.report.markdown import spread
 from benchmarks.report.tables import BY_SECTION
@@ -279,6 +279,12 @@ def test_parked_turns_are_counted_before_and_after_a_restart(tmp_path):
     database = str(tmp_path / "parked.db")
     before, after = (parked.measure(tmp_path, database, 20, to_park, 0.4) for to_park in (20, 0))
     assert before["tasks"] - after["tasks"] >= 20
+
+
+def test_only_the_schedules_that_are_due_run(tmp_path):
+    figures = schedules.measure(tmp_path, 20, 5)
+    measurements = [{"case": "schedules", "contender": "ours", "figures": figures}]
+    assert "Another 5, due" in BY_SECTION["schedules"](Results({}, {}, measurements))
 
 
 def test_the_soak_is_sampled_throughout(tmp_path):

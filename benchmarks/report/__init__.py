@@ -8,7 +8,7 @@ from ..sections import SECTIONS
 from .tables import BY_SECTION, machines
 from .targets import targets_tables
 
-_GROWTH = ("scaling", "parked", "names", "aged", "console", "sharing", "soak")
+_GROWTH = ("scaling", "parked", "schedules", "names", "aged", "console", "sharing", "soak")
 
 
 def _not_measured(sections: Iterable[str]) -> str:

@@ -109,6 +109,15 @@ def parked(results: Results) -> str:
     )
 
 
+def schedules(results: Results) -> str:
+    (run,) = results.figures("schedules")
+    return (
+        f"With {run['idle']:,} schedules that are not due, opening takes {number(run['open_ms'])} ms. "
+        f"Another {run['due']:,}, due at one moment, have run {number(run['seconds'])} s later, "
+        f"and hold up the host's loop for {number(run['stall_ms'])} ms at most."
+    )
+
+
 def names(results: Results) -> str:
     sends = (
         f"{number(it['send_ms'])} ms among {it['sessions']:,}" for it in results.figures("names")[0]["files"]
@@ -178,6 +187,7 @@ BY_SECTION = {
         commits,
         scaling,
         parked,
+        schedules,
         names,
         sharing,
         aged,
