@@ -111,7 +111,7 @@ async def test_a_stream_begins_with_the_draft_and_ends_with_the_hub(open_coordin
 
 
 async def waterfall_of(hub, receipt):
-    return await hub._inspect(lambda journal: read_waterfall(journal, receipt.submission_id, 0, None))
+    return await hub._inspect(lambda journal: read_waterfall(journal, receipt.submission_id, 0, None, {}))
 
 
 def seconds(fall, line):
