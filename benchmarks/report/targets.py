@@ -67,7 +67,12 @@ def _sharing(results: Results) -> Iterator[Target]:
         ("blocking", "asyncio", "blocking"),
     ]:
         forwarded, local = (results.median(f"{who}-{loop}", figure="p50_ms") for who in (caller, "local"))
-        yield Target(f"Forwarding adds, ms: {title}", forwarded - local, most=2, cause="HTTP in Python")
+        yield Target(
+            f"Forwarding adds, ms: {title}",
+            forwarded - local,
+            most=2,
+            cause="httpx and h11 in Python, and waking two idle processes",
+        )
     yield Target("Slowest takeover on SQLite, s", max(results.values("takeover", figure="seconds")), most=1)
 
 
@@ -75,7 +80,7 @@ def _aged(results: Results) -> Iterator[Target]:
     def against_empty(figure: str) -> float | None:
         return ratio(results.median("aged", figure=figure), results.median("empty", figure=figure))
 
-    file = (results.figures("size") or results.figures("fill"))[0]
+    (file,) = results.figures("size")
     cause = "Ids and session keys repeat in three tables; integer keys would not"
     yield Target("File bytes a turn", file["file_mib"] * 2**20 / file["turns"], most=700, cause=cause)
     yield Target("Old file, against empty: throughput", against_empty("turns_per_second"), least=0.8)
