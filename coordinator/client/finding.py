@@ -46,7 +46,8 @@ def _on_socket(path: str, uid: int, name: str) -> Endpoint:
         found = None
     except OSError:
         raise nobody_listens(name) from None
-    if found is None or not os.access(path, os.W_OK):
+    # `access` also says no if the socket has just been removed, so it is asked only about another user's.
+    if found is None or not (os.geteuid() in (0, found.st_uid) or os.access(path, os.W_OK)):
         raise InvalidInput(f"only the user of {name}, whose id is {uid}, may connect to its owner")
     if found.st_uid not in (uid, os.geteuid()):
         raise InvalidInput(f"{path} does not belong to the user of {name}; remove it")

@@ -91,6 +91,33 @@ async def test_a_socket_that_is_removed_comes_back_and_no_file_is_overwritten(en
             pass
 
 
+def test_a_socket_that_goes_while_it_is_looked_at_is_no_matter_of_permission(file, monkeypatch):
+    Path(file).touch()
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(f"{file}.sock")
+    real = os.stat
+
+    def then_removed(path, **options):
+        found = real(path, **options)
+        if str(path).endswith(".sock"):
+            os.unlink(path)
+        return found
+
+    monkeypatch.setattr(os, "stat", then_removed)
+    with connect(file, timeout=0.05) as hub, pytest.raises(Unavailable, match="no owner"):
+        hub.session("echo", "alice").send("hi")
+
+
+def test_a_user_who_may_not_open_the_socket_is_told_whose_it_is(file, monkeypatch):
+    Path(file).touch()
+    Path(f"{file}.sock").touch()
+    uid = os.geteuid()
+    monkeypatch.setattr(os, "geteuid", lambda: uid + 1)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(InvalidInput, match=f"whose id is {uid}, may connect"), connect(file) as hub:
+        hub.session("echo", "alice").send("hi")
+
+
 @on_trio
 async def test_a_socket_of_another_user_is_not_trusted(entry, file, monkeypatch):
     async with sharing(entry, file):
