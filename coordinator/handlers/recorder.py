@@ -17,6 +17,7 @@ from coordinator_storage.loops import (
     checkpoint,
     checkpoint_if_cancelled,
     current_task,
+    drop_error_of_task,
     has_deadline,
     is_cancellation,
     on_trio,
@@ -66,8 +67,19 @@ class Recorder:
         caller = current_caller.get()
         return caller if caller is not None and caller.attempt is self.attempt else self.root
 
+    def check(self) -> None:
+        """Begin a call of the handler's with this."""
+        if self.attempt.is_fenced:
+            self._allow_for_stop()
+            raise self.attempt.stale()
+
+    def _allow_for_stop(self) -> None:
+        """A stop cancels the handler, which then awaits none of its tasks. How they end says nothing."""
+        if self.attempt.cancel_reason == "stopping" and self.engine.tasks.is_own_thread:
+            drop_error_of_task()
+
     def forbid_inside_step(self, what: str) -> None:
-        self.attempt.check()
+        self.check()
         if (step := self.caller.frame.step) is not None:
             raise InvalidInput(
                 f"turn.{what} is inside step {step.name!r}, which a replay would skip; move it outside"
@@ -132,6 +144,7 @@ class Recorder:
     async def _interrupt(self) -> StaleAttempt:
         """A failing journal interrupts the turn. It must not look like an error of the handler's."""
         self.attempt.abandon()
+        self._allow_for_stop()
         await checkpoint()
         return self.attempt.stale()
 
@@ -165,7 +178,7 @@ class Recorder:
         It must wait for nothing but commands, which no cancellation interrupts.
         """
         attempt, caller = self.attempt, self.caller
-        attempt.check()
+        self.check()
         if not self.engine.tasks.is_own_thread:
             raise wrong_thread()
         task, frame = current_task(), caller.frame
@@ -289,7 +302,8 @@ class Recorder:
         self.replay.end(call)
         if sequencer := self._sequencers.get(call.frame):
             sequencer.stir_if_running()
-        self._branches.pop(call, None)
+        if self._branches.pop(call, None):
+            self._allow_for_stop()
         if self._call_ended is not None:
             self._call_ended.notify()
         self.attempt.notice_activity()

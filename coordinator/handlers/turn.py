@@ -155,7 +155,7 @@ class Turn:
         `kinds` picks among "input", "settlement", "note" and "summary". `limit` keeps the newest.
         """
         attempt = self._attempt
-        attempt.check()
+        self._recorder.check()
         read = partial(
             read_turn_history, self._engine.journal, attempt.session.row, attempt.row, kinds, limit
         )
@@ -174,7 +174,7 @@ class Turn:
     def emit(self, data: Json) -> None:
         """Show watchers a live delta. It is never stored. A step's thread may call this too."""
         cleaner = Cleaner("the delta", self._limits)
-        self._attempt.check()
+        self._recorder.check()
         show = partial(self._show, self._recorder.caller, cleaner.copy(data), cleaner.size)
         if self._engine.tasks.is_own_thread:
             show()

@@ -39,6 +39,18 @@ def current_task() -> Any:
     return trio.lowlevel.current_task() if on_trio() else asyncio.current_task()
 
 
+def drop_error_of_task() -> None:
+    """If the caller's task fails and nobody awaits it, keep asyncio from logging that."""
+    if not on_trio() and (task := asyncio.current_task()) is not None:
+        task.remove_done_callback(_retrieve_error)
+        task.add_done_callback(_retrieve_error)
+
+
+def _retrieve_error(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled():
+        task.exception()
+
+
 # Postponed cancellation
 
 

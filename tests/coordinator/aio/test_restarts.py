@@ -1,10 +1,12 @@
 """A handler that uses asyncio's own tools cannot tell that it was restarted."""
 
 import asyncio
+import gc
+from contextlib import suppress
 
 import pytest
 
-from coordinator import Agent
+from coordinator import Agent, StaleAttempt
 from coordinator.aio import open_coordinator
 
 from ..api.rigs import Gates, until
@@ -88,3 +90,54 @@ async def test_an_unshielded_step_in_a_finally_block_runs_at_an_abort_and_not_at
         await hub.abort(receipt.submission_id)
         assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
     assert gates.arrivals == ["think", "think", "release"]
+
+
+@pytest.mark.parametrize("call", ["step", "take", "history", "emit"])
+@on_asyncio
+async def test_a_stop_leaves_asyncio_no_error_to_log_in_a_task_that_the_handler_made(path, call):
+    begun, stopped, errors = asyncio.Event(), asyncio.Event(), []
+
+    async def stubborn():
+        begun.set()
+        with suppress(asyncio.CancelledError):
+            await stopped.wait()
+
+    async def branch(turn):
+        try:
+            if call == "step":  # It ends during the stop. The others begin after it.
+                await turn.step("work", stubborn)
+            await stubborn()
+            turn.emit("late") if call == "emit" else await getattr(turn, call)()
+        except StaleAttempt:
+            errors.append(call)
+            raise
+
+    async def chat(turn):
+        await asyncio.wait([asyncio.create_task(branch(turn))])
+
+    async with open_coordinator(path, agents=[Agent("chat", chat)], drain=0) as hub:
+        await hub.session("chat", "alice").send("go")
+        await begun.wait()
+    stopped.set()
+    await until(lambda: errors)
+    gc.collect()  # Asyncio logs when it frees a task, and `on_asyncio` would fail on that.
+
+
+@on_asyncio
+async def test_a_task_that_outlives_a_finished_turn_still_has_its_error_logged(path):
+    settled, logged, tasks = asyncio.Event(), [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context["exception"]))
+
+    async def late(turn):
+        await settled.wait()
+        await turn.now()
+
+    async def chat(turn):
+        tasks.append(asyncio.create_task(late(turn)))
+
+    async with open_coordinator(path, agents=[Agent("chat", chat)]) as hub:
+        await hub.session("chat", "alice").prompt("go")
+        settled.set()
+        await asyncio.wait([tasks.pop()])
+    gc.collect()
+    assert [type(error) for error in logged] == [StaleAttempt]
