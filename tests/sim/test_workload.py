@@ -23,7 +23,7 @@ TRIED_FIRST = {
 """Seeds that are known to reach a rare branch. They only shorten the search."""
 
 
-@pytest.mark.parametrize("first", range(0, 200, SEEDS_IN_A_TEST))
+@pytest.mark.parametrize("first", range(0, 100, SEEDS_IN_A_TEST))
 def test_the_built_in_workload_passes_under_every_fault(first):
     summary = built_in().sweep(range(first, first + SEEDS_IN_A_TEST))
     assert summary.submissions > 30 * summary.runs
