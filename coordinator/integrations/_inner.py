@@ -4,8 +4,8 @@ A tool's step cannot be `once`: parallel calls share its name, and may come to i
 A request's step cannot pause a rate: it would have to fail with `RetryAfter`, and fallbacks and retry
 policies go by the provider's own error.
 
-So the work runs in an inner step that has the option. That step stores no result, which the outer one does
-next. If a crash comes between the two, the work counts as cut short.
+So the work runs in an inner step that has the option. That step leaves the result to the outer one to
+store. If a crash comes between the two, the work counts as cut short.
 """
 
 from collections.abc import Awaitable, Callable
@@ -20,6 +20,8 @@ T = TypeVar("T")
 Kinds: TypeAlias = type[Exception] | tuple[type[Exception], ...]
 
 REQUEST = "model request"
+_RAN = "ran"
+"""What an inner step stores. Any other value is a unit test's stand-in."""
 _PAUSE_SECONDS = 1.0
 """For a provider that does not say how long to wait."""
 
@@ -50,6 +52,8 @@ async def within_rate(
 
 def pause_for(error: BaseException, limits: Kinds) -> RetryAfter | None:
     """If a provider has refused a request as one too many: with status 429, or as one of `limits`."""
+    while isinstance(error, BaseExceptionGroup):  # Of fallbacks. The rate is the first model's.
+        error = error.exceptions[0]
     if not (isinstance(error, limits) or getattr(error, "status_code", None) == 429):
         return None
     headers = getattr(getattr(error, "response", None), "headers", {})
@@ -74,8 +78,11 @@ async def _in_a_step(
     """Return the work's result in a list, or raise its error. It is empty if the step was replayed."""
     results: list[T] = []
     errors: list[Exception] = []
+    has_begun = False
 
-    async def perform() -> None:
+    async def perform() -> str:
+        nonlocal has_begun
+        has_begun = True
         try:
             results.append(await work())
         except Exception as error:
@@ -83,10 +90,15 @@ async def _in_a_step(
             if (other := recorded_as(error)) is None:
                 raise
             raise other from error
+        return _RAN
 
-    with suppress(StepFailed, StepInterrupted):
-        if await turn.step(name, perform, **options) is not None:
+    try:
+        if await turn.step(name, perform, **options) != _RAN:
             raise InvalidInput(no_stand_in(name))
+    except (StepFailed, StepInterrupted):
+        # The work raised a `CancelledError` of its own. For a `once` tool, that is an interruption.
+        if has_begun and not errors and "once" not in options:
+            raise
     if errors:
         raise errors[0]
     return results

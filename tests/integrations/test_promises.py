@@ -201,6 +201,14 @@ async def test_a_turn_can_be_unit_tested(framework, provider):
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents"])
 @on_asyncio
+async def test_none_cannot_stand_in_for_a_rated_request(framework, provider):
+    agent = bots.make(framework, provider.client_without_sockets(), None, rate="model")
+    ran = await run_turn(agent, "hi", steps={"model request": None})
+    assert "only for a tool's step" in ran.error.message
+
+
+@pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents"])
+@on_asyncio
 async def test_a_unit_test_can_stand_in_for_a_tool(framework, provider):
     agent = bots.make(framework, provider.client_without_sockets(), None)
     steps = {"tool charge": "paid", "tool look_up": {"error": "lost"}}
@@ -387,6 +395,13 @@ def test_a_429_fails_its_turn_with_its_cause_and_pauses_the_rate_for_as_long_as_
 def test_a_pause_is_the_finest_that_the_provider_gives_or_else_a_second(headers, seconds):
     error = SimpleNamespace(status_code=429, response=SimpleNamespace(headers=headers))
     assert pause_for(error, ()).seconds == seconds
+
+
+def test_when_every_fallback_fails_the_first_models_error_decides_the_pause():
+    busy = ConnectionError()
+    busy.status_code, busy.retry_after = 429, 7
+    assert pause_for(ExceptionGroup("", [busy, ValueError()]), ()).seconds == 7
+    assert pause_for(ExceptionGroup("", [ValueError(), busy]), ()) is None
 
 
 @on_asyncio

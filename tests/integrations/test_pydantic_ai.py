@@ -31,7 +31,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.toolsets import AbstractToolset
 
-from coordinator import Agent, Delta, InvalidInput, Limits, Message, StepFailed
+from coordinator import Agent, Delta, InvalidInput, Limits, Message, Rate, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations._shared import INTERRUPTED, UNFINISHED
 from coordinator.integrations.pydantic_ai import as_agent, failures, run
@@ -353,6 +353,15 @@ async def test_parallel_calls_of_a_once_tool_resume_in_any_order(tmp_path, provi
         assert (await hub.wait(receipt.submission_id)).error is None
     assert model.heard("tool-return") == [INTERRUPTED, "charge 2 is done"]
     assert provider.log == ["charge 1", "restart", "charge 2"]
+
+
+@on_asyncio
+async def test_a_once_tool_that_cancels_itself_may_have_taken_effect():
+    async def pay() -> str:
+        raise asyncio.CancelledError
+
+    async with open_chat(pydantic_ai.Agent(Script(call("pay")), tools=[pay]), once=["pay"]) as hub:
+        assert await result_of(hub.session("bot", "alice"), "go") == INTERRUPTED
 
 
 @pytest.mark.parametrize(("error", "result"), [(ConnectionError, "paid"), (TimeoutError, INTERRUPTED)])
@@ -802,3 +811,17 @@ async def test_a_second_engine_and_a_wait_for_an_external_event_are_refused():
 def test_a_bad_argument_is_refused_at_once(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         as_agent("bot", **{"agent": pydantic_ai.Agent(Script())} | options)
+
+
+@on_asyncio
+async def test_a_rated_request_that_cancels_itself_fails_its_turn_and_is_not_made_again():
+    requests = []
+
+    async def reply(messages, _):
+        requests.append(messages)
+        raise asyncio.CancelledError
+
+    agent = as_agent("bot", pydantic_ai.Agent(FunctionModel(reply)), rate="model")
+    async with open_coordinator(":memory:", agents=[agent], rates=[Rate("model", 2, per=3600)]) as hub:
+        ended = await hub.session("bot", "alice").prompt("go")
+    assert (ended.outcome, len(requests)) == ("failed", 1)
