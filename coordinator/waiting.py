@@ -69,4 +69,5 @@ async def _read_or_wait(
         finally:
             attempt.replay.leave(activity)
             attempt.notice_activity()
+            engine.tasks.allow_for_stop(attempt)
     return None

@@ -21,7 +21,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from coordinator_storage.errors import Closed
-from coordinator_storage.loops import Future, current_task, is_cancellation, on_trio
+from coordinator_storage.loops import Future, current_task, drop_error_of_task, is_cancellation, on_trio
 
 from ..core.attempt import Attempt
 from ..core.frames import Frame
@@ -161,6 +161,11 @@ class Tasks:
 
     def note_sweep(self) -> None:
         self.is_swept = True
+
+    def allow_for_stop(self, attempt: Attempt) -> None:
+        """A stop cancels the handler, which then awaits none of its tasks. So their errors are expected."""
+        if attempt.cancel_reason == "stopping" and self.is_own_thread:
+            drop_error_of_task()
 
     def close(self) -> None:
         self._most_spare = 0

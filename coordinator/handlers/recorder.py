@@ -17,7 +17,6 @@ from coordinator_storage.loops import (
     checkpoint,
     checkpoint_if_cancelled,
     current_task,
-    drop_error_of_task,
     has_deadline,
     is_cancellation,
     on_trio,
@@ -70,13 +69,8 @@ class Recorder:
     def check(self) -> None:
         """Begin a call of the handler's with this."""
         if self.attempt.is_fenced:
-            self._allow_for_stop()
+            self.engine.tasks.allow_for_stop(self.attempt)
             raise self.attempt.stale()
-
-    def _allow_for_stop(self) -> None:
-        """A stop cancels the handler, which then awaits none of its tasks. How they end says nothing."""
-        if self.attempt.cancel_reason == "stopping" and self.engine.tasks.is_own_thread:
-            drop_error_of_task()
 
     def forbid_inside_step(self, what: str) -> None:
         self.check()
@@ -144,7 +138,7 @@ class Recorder:
     async def _interrupt(self) -> StaleAttempt:
         """A failing journal interrupts the turn. It must not look like an error of the handler's."""
         self.attempt.abandon()
-        self._allow_for_stop()
+        self.engine.tasks.allow_for_stop(self.attempt)
         await checkpoint()
         return self.attempt.stale()
 
@@ -303,7 +297,7 @@ class Recorder:
         if sequencer := self._sequencers.get(call.frame):
             sequencer.stir_if_running()
         if self._branches.pop(call, None):
-            self._allow_for_stop()
+            self.engine.tasks.allow_for_stop(self.attempt)
         if self._call_ended is not None:
             self._call_ended.notify()
         self.attempt.notice_activity()

@@ -9,7 +9,7 @@ import pytest
 from coordinator import Agent, StaleAttempt
 from coordinator.aio import open_coordinator
 
-from ..api.rigs import Gates, until
+from ..api.rigs import Gates, until, until_state
 from .conftest import on_asyncio
 
 REPLAYS = 6
@@ -121,6 +121,24 @@ async def test_a_stop_leaves_asyncio_no_error_to_log_in_a_task_that_the_handler_
     stopped.set()
     await until(lambda: errors)
     gc.collect()  # Asyncio logs when it frees a task, and `on_asyncio` would fail on that.
+
+
+@on_asyncio
+async def test_nor_in_a_task_that_waits_for_another_session(path):
+    gates, tasks = Gates(), []
+
+    async def asker(turn):
+        tasks.append(asyncio.create_task(turn.hub.session("chat", "bob").prompt("hold")))
+        await asyncio.wait(tasks)
+
+    agents = [Agent("asker", asker), Agent("chat", gates.chat)]
+    async with open_coordinator(path, agents=agents, drain=0) as hub:
+        await hub.session("asker", "alice").send("go")
+        await until(lambda: gates.arrivals)
+        await until_state(hub.session("asker", "alice"), "waiting")
+    await until(tasks[0].done)
+    assert not tasks.pop().cancelled()
+    gc.collect()
 
 
 @on_asyncio
