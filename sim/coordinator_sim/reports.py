@@ -60,6 +60,7 @@ class Summary:
     errors: Counter[str] = attrs.field(factory=Counter, eq=False)
 
     def add(self, other: "Report | Summary") -> None:
+        """Count a run, or the runs of another summary, into this one."""
         self.runs += other.runs if isinstance(other, Summary) else 1
         self.crashes += other.crashes
         self.submissions += other.submissions
