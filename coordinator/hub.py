@@ -175,15 +175,22 @@ class Coordinator:
         agent: str | None = None,
         tenant: str | Absent | None = ABSENT,
         since: datetime | int | None = None,
+        needs_retry: bool = False,
         after: str | None = None,
         limit: int = 100,
     ) -> list[SubmissionInfo]:
         """A page of settled submissions, newest first. For the next, pass the last one's `cursor` as `after`.
 
-        `since` is the earliest time of settlement: an aware `datetime`, or epoch milliseconds.
+        `since` is the earliest time of settlement: an aware `datetime`, or epoch milliseconds. `needs_retry`
+        keeps one submission for each turn that failed and has not been retried, or with `outcome="aborted"`,
+        for each that was aborted.
         """
         if outcome is not None and outcome not in OUTCOMES:
             raise InvalidInput(f"outcome must be one of {', '.join(OUTCOMES)}, not {outcome!r:.60}")
+        if needs_retry:
+            if outcome == "completed":
+                raise InvalidInput('needs_retry is for outcome="failed" or "aborted"')
+            outcome = outcome or "failed"
         if since is not None:
             since = check_integer(since, "since") if isinstance(since, int) else check_moment(since, "since")
         search = Search(
@@ -191,6 +198,7 @@ class Coordinator:
             None if agent is None else check_name(agent, "agent", self.limits),
             tenant if tenant is ABSENT or tenant is None else check_text(tenant, "tenant"),
             since or 0,
+            bool(needs_retry),
         )
         check_integer(limit, "limit", most=_MOST_IN_A_PAGE)
         return await list_settled(await self._root.journal(), search, after, limit)

@@ -100,8 +100,7 @@ async def refund(context: RunContext[Turn], order: int) -> str:
 
 async def digest(turn: Turn) -> str:
     questions = await turn.hub.questions()
-    failures = await turn.hub.submissions(outcome="failed", limit=1000)
-    to_retry = [failure for failure in failures if not failure.retried_as and not failure.answered_by]
+    to_retry = await turn.hub.submissions(needs_retry=True, limit=1000)
     return f"Refunds to approve: {len(questions)}. Failed turns to retry: {len(to_retry)}."
 
 

@@ -155,6 +155,7 @@ _FLAG = Kind(
     schema={"type": "boolean"},
     copy=lambda value, *_: bool(value),
     decode=_decode_flag,
+    encode_text=json.dumps,
     decode_text=lambda text, what: _decode_flag({"true": True, "false": False}.get(text), what),
 )
 _JSON = Kind(schema={}, copy=clean_json)

@@ -58,6 +58,12 @@ class Search(NamedTuple):
     agent: str | None
     tenant: str | Absent | None
     since: int
+    needs_retry: bool = False
+
+
+def needs_retry(info: SubmissionInfo) -> bool:
+    """A message that only joined a turn is retried with that turn."""
+    return info.outcome != "completed" and not (info.answered_by or info.retried_as)
 
 
 class _Found(NamedTuple):
@@ -108,7 +114,11 @@ async def list_settled(journal: Journal, search: Search, after: object, limit: i
             and search.agent in (None, split_session_key(row.session_key)[0])
         ]
         described = await _describe(journal, rows) if rows else []
-        infos += (it for it in described if search.tenant is ABSENT or it.tenant == search.tenant)
+        infos += (
+            it
+            for it in described
+            if search.tenant in (ABSENT, it.tenant) and (not search.needs_retry or needs_retry(it))
+        )
     return infos[:limit]
 
 

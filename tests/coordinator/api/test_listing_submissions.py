@@ -56,6 +56,22 @@ async def test_submissions_are_found_by_outcome_agent_tenant_and_time(open_hub):
             assert ids(await hub.submissions(outcome="failed", since=since)) == ids([new])
 
 
+async def test_a_page_of_those_that_need_a_retry_has_each_such_turn_once(open_hub):
+    async with open_hub(moody, Gates().chat) as hub:
+        waiting, joined = await hub.session("moody", "a").send_many(["bad", "next"])
+        await settled(hub, [waiting, joined])
+        first = await hub.session("moody", "b").prompt("bad")
+        again = await hub.wait((await hub.retry(first.submission_id)).submission_id)
+        await hub.session("moody", "b").prompt("good")
+        stopped = await hub.session("chat", "a").send("hold")
+        await hub.abort(stopped.submission_id)
+        await hub.wait(stopped.submission_id)
+        assert ids(await hub.submissions(needs_retry=True, limit=2)) == ids([again, waiting])
+        assert ids(await hub.submissions(needs_retry=True, outcome="aborted")) == ids([stopped])
+        with pytest.raises(InvalidInput, match="needs_retry"):
+            await hub.submissions(needs_retry=True, outcome="completed")
+
+
 async def test_a_cursor_holds_while_submissions_come_and_go(open_hub):
     async with open_hub(moody) as hub:
         failures = [await hub.session("moody", str(number)).prompt("bad") for number in range(5)]

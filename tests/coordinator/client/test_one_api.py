@@ -317,6 +317,7 @@ async def test_repairing_and_erasing(open_hub, tmp_path):
         (info,) = await hub.submissions(outcome="failed", since=datetime(2001, 1, 1, tzinfo=UTC))
         assert (info.submission_id, failed.error.type) == (failed.submission_id, "StepFailed")
         assert await hub.submissions(after=info.cursor) == []
+        assert await hub.submissions(needs_retry=True) == [info]
         (dead,) = await until(hub.outbox.dead)
         assert (dead.route.meta, dead.reason) == ("m", "blocked")
         await hub.outbox.retry(dead.id)

@@ -8,7 +8,7 @@ import trio
 
 from ...journal import Journal
 from ...outbox import items
-from ...sessions.settled import Search, SubmissionInfo, list_settled
+from ...sessions.settled import Search, SubmissionInfo, list_settled, needs_retry
 from ...turns import calls
 from ...values import ABSENT, loads, loads_optional
 from ..paging import Report, pick
@@ -87,7 +87,7 @@ async def read_failures(journal: Journal, since: int, after: str | None) -> Fail
     search = Search(None if journal.backend.is_older_format else "failed", None, ABSENT, max(0, since))
     await trio.lowlevel.checkpoint()
     found = await list_settled(journal, search, after, _MOST_FAILURES + 1)
-    turns = [it for it in found if it.outcome == "failed" and not (it.answered_by or it.retried_as)]
+    turns = [it for it in found if it.outcome == "failed" and needs_retry(it)]
     return Failures(turns, found[-1].cursor if len(found) > _MOST_FAILURES else None)
 
 
