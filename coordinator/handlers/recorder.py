@@ -68,9 +68,8 @@ class Recorder:
 
     def check(self) -> None:
         """Begin a call of the handler's with this."""
-        if self.attempt.is_fenced:
-            self.engine.tasks.allow_for_stop(self.attempt)
-            raise self.attempt.stale()
+        self.engine.tasks.allow_for_stop(self.attempt)
+        self.attempt.check()
 
     def forbid_inside_step(self, what: str) -> None:
         self.check()
