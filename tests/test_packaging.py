@@ -141,3 +141,19 @@ def test_the_wheel_installs_both_commands(wheel):
     assert {"coordinator = coordinator.cli:main", "coordinator-sim = coordinator_sim.cli:main"} <= set(
         scripts
     )
+
+
+def test_nothing_is_raised_inside_except_star():
+    """Python 3.11.2, which Debian 12 has, would put it in a group."""
+    raised = [
+        f"{path}:{node.lineno}"
+        for package, root in SOURCES.items()
+        for path in (root / package).rglob("*.py")
+        if "except*" in (text := path.read_text())
+        for statement in ast.walk(ast.parse(text))
+        if isinstance(statement, ast.TryStar)
+        for handler in statement.handlers
+        for node in ast.walk(handler)
+        if isinstance(node, ast.Raise) and node.exc
+    ]
+    assert raised == []

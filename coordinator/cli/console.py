@@ -13,6 +13,7 @@ import trio
 from coordinator_storage import open_store
 
 from .. import CoordinatorError, InvalidInput, connect
+from .refusals import reporting
 from .terminal import inert
 
 _ACTION_SECONDS = 10.0
@@ -59,13 +60,8 @@ def run_until_signal(serve: Callable[[], Awaitable[None]]) -> None:
                 await anext(signals)
                 nursery.cancel_scope.cancel()
 
-    try:
+    with reporting(CoordinatorError, ModuleNotFoundError, click.ClickException):
         trio.run(run)
-    except* (CoordinatorError, ModuleNotFoundError, click.ClickException) as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise click.ClickException(inert(error)) from None
 
 
 @click.command()

@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from coordinator import Agent, CoordinatorError, open_coordinator
 
+from ..refusals import reporting
 from .echo import echo, run_client
 from .floor import measure_floor
 from .tally import Tally, WrongEcho
@@ -60,15 +61,15 @@ def bench(
     sessions = min(sessions, count)
     namespace = f"bench_{secrets.token_hex(4)}" if database and "://" in database else None
     parent = None if database in (None, ":memory:") or namespace else _folder_of_new_file(Path(str(database)))
-    try:
-        with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
-            database = database or str(Path(folder, "bench.db"))
-            figures = _measure(database, namespace, sessions, count, payload_size, keys)
-            floor = Tally(count)
-            floor_path = database if database == ":memory:" else str(Path(folder, "floor.db"))
-            measure_floor(floor_path, floor, sessions=sessions, payload_bytes=payload_size)
-    except* (CoordinatorError, WrongEcho, OSError, apsw.Error) as errors:
-        raise click.ClickException(str(errors.exceptions[0])) from None
+    with (
+        reporting(CoordinatorError, WrongEcho, OSError, apsw.Error),
+        tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder,
+    ):
+        database = database or str(Path(folder, "bench.db"))
+        figures = _measure(database, namespace, sessions, count, payload_size, keys)
+        floor = Tally(count)
+        floor_path = database if database == ":memory:" else str(Path(folder, "floor.db"))
+        measure_floor(floor_path, floor, sessions=sessions, payload_bytes=payload_size)
     floor_rate = floor.summary()["turns_per_second"]
     figures |= {
         "floor_turns_per_second": floor_rate,
