@@ -9,6 +9,7 @@ answers the writer, and the editor hears when the counter is idle again.
 import json
 import subprocess
 import sys
+from datetime import UTC, datetime
 from functools import partial
 
 import trio
@@ -54,12 +55,6 @@ async def writer(turn: Turn) -> None:
         await turn.tell("draft", sender, f"Some first thoughts about {turn.message.body}")
 
 
-async def identify(pid: int) -> ProcessIdentity:
-    """The start time tells this process from a later one with the same pid."""
-    ps = await trio.run_process(["ps", "-o", "lstart=", "-p", str(pid)], capture_stdout=True, check=False)
-    return ProcessIdentity(pid=pid, started_at=ps.stdout.decode().strip())
-
-
 class Counter:
     """The adapter: one line of JSON in for each message, and one out for each answer."""
 
@@ -67,6 +62,8 @@ class Counter:
 
     def __init__(self, process: trio.Process) -> None:
         self.process = process
+        # The start time tells this process from a later one with the same pid.
+        self.identity = ProcessIdentity(pid=process.pid, started_at=datetime.now(UTC).isoformat())
         self.answered = trio.Event()
         self._writing = trio.Lock()
 
@@ -78,7 +75,7 @@ class Counter:
 
     async def is_alive(self, entry: DirectoryEntry) -> bool:
         """Only the process whose pipes we hold is of use, and an earlier run's is not that one."""
-        return entry.process_identity == await identify(self.process.pid)
+        return entry.process_identity == self.identity and self.process.poll() is None
 
     async def register(self, hub: Coordinator) -> None:
         """Each process is a new generation, so it gets nothing that was meant for the last."""
@@ -89,7 +86,7 @@ class Counter:
             display_name="counter",
             generation=max(earlier, default=0) + 1,
             capabilities=Capabilities(notify_when_idle=True, reply=True),
-            process_identity=await identify(self.process.pid),
+            process_identity=self.identity,
         )
         await hub.directory.register(entry)
 
