@@ -80,7 +80,7 @@ class _Found(NamedTuple):
 
     @property
     def retry_id(self) -> str:
-        return restarted_as(self.origin) or retry_id(self.joined_into or self.submission_id)
+        return retry_id(self.joined_into or self.submission_id)
 
 
 def _query(search: Search, after: object) -> Query[Any]:
@@ -135,6 +135,7 @@ async def _describe(journal: Journal, rows: list[_Found]) -> list[SubmissionInfo
 
 def _info(row: _Found, tenant: str | None, retried: set[str]) -> SubmissionInfo:
     agent, id, session = split_session_key(row.session_key)
+    retry = restarted_as(row.origin) or (row.retry_id if row.retry_id in retried else None)
     return SubmissionInfo(
         submission_id=row.submission_id,
         session_key=row.session_key,
@@ -149,6 +150,6 @@ def _info(row: _Found, tenant: str | None, retried: set[str]) -> SubmissionInfo:
         attempts=row.attempt_count,
         answered_by=row.joined_into,
         retry_of=next((id for id in retried_by(row.origin) if retry_id(id) == row.submission_id), None),
-        retried_as=row.retry_id if row.failure is not None and row.retry_id in retried else None,
+        retried_as=None if row.failure is None else retry,
         cursor=f"{row.settled_at}-{row.sequence}",
     )
