@@ -13,13 +13,12 @@ names that one. Each of the two ways looks for the other in its last read, so on
 
 from collections.abc import Collection
 
-import attrs
 from msgspec.structs import replace
 
-from coordinator_storage.codec import from_text, to_json
+from coordinator_storage.codec import from_json, from_text, to_json
 from coordinator_storage.completions.ledger import SUMMARY_BYTES, combined_outcome
 from coordinator_storage.completions.records import CompletionIntent, CompletionResource
-from coordinator_storage.completions.results import settlement_of_task, summary_of
+from coordinator_storage.completions.results import COMPLETION_OUTCOMES, settlement_of_task, summary_of
 from coordinator_storage.completions.tables import DISPATCHES
 from coordinator_storage.errors import Busy, Conflict, NotFound
 from coordinator_storage.journal import Journal, Lookup, Query, Transaction
@@ -28,7 +27,7 @@ from coordinator_storage.sessions.instances import is_meant_for
 from coordinator_storage.sessions.tables import KEYS, SESSIONS
 from coordinator_storage.submissions.inputs import message_to_json
 from coordinator_storage.submissions.reading import read_inputs
-from coordinator_storage.submissions.records import Receipt
+from coordinator_storage.submissions.records import Receipt, Settlement
 from coordinator_storage.submissions.tables import (
     PAYLOADS,
     SUBMISSIONS,
@@ -36,6 +35,7 @@ from coordinator_storage.submissions.tables import (
     read_input,
     restarted_as,
     retried_by,
+    settlement_of,
     trace_of,
 )
 from coordinator_storage.turns.calls import CALLS, CallRow, retry_id
@@ -144,8 +144,8 @@ async def read_inheritance(
     for row in records:
         if row.status == "done" and row.kind == "take" and row.data is None:
             row.data = await _taken_messages(journal, old_id, loads_optional(row.result) or [])
-        elif row.status == "done" and row.kind == "call" and not is_inherited(row.result or ""):
-            row.result = dumps(await _completion(journal, from_text(row.result or "", CompletionIntent)))
+        elif row.status == "done" and row.kind == "call":
+            row.result = dumps(await _completion(journal, row.result or ""))
     return records
 
 
@@ -183,22 +183,40 @@ def is_inherited(call_result: str) -> bool:
     return call_result.startswith('{"outcome"')
 
 
-async def _completion(journal: Journal, intent: CompletionIntent) -> Json:
-    resources = [await _as_repaired(journal, resource) for resource in intent.resources]
+async def _completion(journal: Journal, call_result: str) -> Json:
+    """A copy is repaired too, since a parent may have been retried before its subtasks were."""
+    if is_inherited(call_result):
+        results = from_json(loads(call_result)["results"], dict[str, Settlement])
+    else:
+        resources = from_text(call_result, CompletionIntent).resources
+        results = {it.correlation_id: await _whole_result(journal, it) for it in resources}
+    results = {name: await _as_repaired(journal, it) for name, it in results.items()}
     return {
-        "outcome": combined_outcome(resources),
-        "summary": clip("\n".join(resource.summary for resource in resources), SUMMARY_BYTES),
-        "results": {it.correlation_id: to_json(await settlement_of_task(journal, it)) for it in resources},
+        "outcome": combined_outcome(COMPLETION_OUTCOMES[it.outcome] for it in results.values()),
+        "summary": clip("\n".join(map(_summary, results.values())), SUMMARY_BYTES),
+        "results": {name: to_json(it) for name, it in results.items()},
     }
 
 
-async def _as_repaired(journal: Journal, resource: CompletionResource) -> CompletionResource:
-    """A task that failed, and whose own retry has completed, counts as completed."""
+async def _whole_result(journal: Journal, resource: CompletionResource) -> Settlement:
     await checkpoint()
-    rows = await with_retries(journal, resource.publication_id)
-    if not rows and resource.outcome == "completed":
+    if resource.outcome != "completed":
+        return await settlement_of_task(journal, resource)
+    if (row := await journal.get(SUBMISSIONS, resource.publication_id)) is None:
         raise _deleted(f"the result of subtask {resource.correlation_id!r}")
-    if len(rows) < 2 or rows[0].outcome != "completed":
-        return resource
-    id, summary = rows[0].submission_id, summary_of(rows[0].result)
-    return attrs.evolve(resource, publication_id=id, outcome="completed", summary=summary)
+    return settlement_of(row)
+
+
+async def _as_repaired(journal: Journal, result: Settlement) -> Settlement:
+    """A task that failed, and whose own retry has completed, counts as completed."""
+    if result.outcome == "completed":
+        return result
+    await checkpoint()
+    rows = await with_retries(journal, retry_id(result.submission_id))
+    return settlement_of(rows[0]) if rows and rows[0].outcome == "completed" else result
+
+
+def _summary(result: Settlement) -> str:
+    if result.error is not None:
+        return result.error.message
+    return summary_of(None if result.result is None else dumps(result.result))

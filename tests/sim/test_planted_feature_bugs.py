@@ -59,7 +59,7 @@ def test_a_parent_that_is_never_told_is_caught(monkeypatch):
 
 
 def test_a_failed_child_reported_as_completed_is_caught(monkeypatch):
-    monkeypatch.setitem(dispatching._OUTCOMES, "failed", "completed")
+    monkeypatch.setitem(dispatching.COMPLETION_OUTCOMES, "failed", "completed")
     caught(
         features=["Subagents"],
         first=5,

@@ -33,7 +33,7 @@ from coordinator_storage.completions.records import (
     CompletionTarget,
     ReplyTarget,
 )
-from coordinator_storage.completions.results import summary_of
+from coordinator_storage.completions.results import COMPLETION_OUTCOMES, summary_of
 from coordinator_storage.completions.tables import (
     DISPATCHES,
     PUBLICATIONS,
@@ -67,12 +67,6 @@ from ..outbox.outbox import Outbox
 from ..retries import note_restart, read_inheritance, with_retries
 from .providers import KnownProviders
 from .stopping import Stopper
-
-_OUTCOMES: dict[str, CompletionOutcome] = {
-    "completed": "completed",
-    "failed": "failed",
-    "aborted": "terminated",
-}
 
 
 def dispatch_id_of(call_id: str) -> str:
@@ -291,7 +285,7 @@ class Subagents(Feature):
         if "task" in (origin := loads_optional(row.origin) or {}):
             dispatch_id, name, parent_key = origin["task"]
             task = Task(name, session.agent, (), row.submission_id, session.key)
-            resource = _resource(task, self._cwd, _OUTCOMES[verdict.outcome], _summary(verdict))
+            resource = _resource(task, self._cwd, COMPLETION_OUTCOMES[verdict.outcome], _summary(verdict))
             self._publish(tx, dispatch_id, parent_key, resource)
 
     def on_settle(self, session: SessionState, ending: Ending) -> Addition | None:

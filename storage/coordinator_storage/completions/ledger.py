@@ -7,7 +7,7 @@ Sessions share dispatches, so a ledger is not kept: it is loaded as of now, and 
 submitted with no await in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -39,8 +39,8 @@ def publication_row(
     return PublicationRow(dispatch_id, resource.publication_id, to_text(resource), staged_at, committed_at)
 
 
-def combined_outcome(resources: Sequence[CompletionResource]) -> CompletionOutcome:
-    outcomes = {resource.outcome for resource in resources}
+def combined_outcome(each: Iterable[CompletionOutcome]) -> CompletionOutcome:
+    outcomes = set(each)
     return "failed" if "failed" in outcomes else "terminated" if "terminated" in outcomes else "completed"
 
 
@@ -205,7 +205,7 @@ class DispatchLedger:
         return self.finalize(
             tx,
             kind or row.notification,
-            combined_outcome(resources),
+            combined_outcome(resource.outcome for resource in resources),
             "\n".join(resource.summary for resource in resources),
             [resource.publication_id for resource in resources],
             max(times),

@@ -7,8 +7,14 @@ from ..submissions.records import Failure, Settlement
 from ..submissions.tables import SUBMISSIONS, settlement_of
 from ..values import Json, clip, loads, utf8_size
 from .ledger import SUMMARY_BYTES, DispatchLedger
-from .records import CompletionResource
+from .records import CompletionOutcome, CompletionResource
 from .tables import DISPATCHES, PUBLICATIONS
+
+COMPLETION_OUTCOMES: dict[str, CompletionOutcome] = {
+    "completed": "completed",
+    "failed": "failed",
+    "aborted": "terminated",
+}
 
 
 async def is_result_needed(journal: Journal, origin: str) -> bool:

@@ -327,6 +327,25 @@ async def test_a_parents_retry_has_its_subagents_results_and_those_of_their_retr
 
 
 @pytest.mark.any_backend
+async def test_a_parent_that_was_retried_too_soon_takes_up_each_later_repair(open_hub):
+    shop = Shop("mail a", "mail b")
+    async with open_hub(boss, worker_for(shop)) as hub:
+        failed = await hub.session("boss", "alice").prompt("go")
+        shop.mend()
+        too_soon = await retried(hub, failed)
+        assert too_soon.error == failed.error
+        one, other = await hub.submissions(outcome="failed", agent="worker")
+        repaired = await retried(hub, one)
+        halfway = await retried(hub, too_soon)
+        assert set(halfway.error.message.split("\n")) == {f'["{repaired.result[0]}"]', other.error.message}
+        await hub.session(one.agent, one.id, one.session).delete()
+        await retried(hub, other)
+        assert (await retried(hub, halfway)).result == {"a": ["mail a"], "b": ["mail b"]}
+        assert await hub.submissions(needs_retry=True) == []
+    assert set(Counter(shop.done).values()) == {1}
+
+
+@pytest.mark.any_backend
 @pytest.mark.parametrize("spawns", [False, True])
 async def test_subagents_that_an_abort_cut_short_go_on_from_their_own_steps(open_hub, spawns):
     shop = Shop(stuck=["mail b"])
@@ -474,6 +493,20 @@ async def test_retrying_both_a_parent_and_its_aborted_subagent_pays_once(open_hu
         assert {
             it.submission_id: it.retried_as for it in await hub.submissions(outcome="aborted")
         } == receipts
+
+
+async def test_a_subtask_that_started_again_needs_no_retry_once_that_is_deleted(open_hub):
+    shop = Shop(stuck=["pay b"])
+    async with open_hub(boss, worker_for(shop)) as hub:
+        parent = await aborted_at(hub, hub.session("boss", "alice"), shop, "pay b")
+        await hub.wait_idle()
+        shop.mend()
+        await retried(hub, parent)
+        await hub.wait_idle()
+        for restart in await hub.submissions(outcome="completed", agent="worker"):
+            await hub.session(restart.agent, restart.id, restart.session).delete()
+        assert await hub.submissions(outcome="aborted", agent="worker")
+        assert await hub.submissions(outcome="aborted", needs_retry=True) == []
 
 
 async def test_a_subagent_that_completed_before_an_abort_does_not_try_its_failed_steps_again(open_hub):
