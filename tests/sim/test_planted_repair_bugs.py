@@ -1,5 +1,7 @@
 """The checks of retries and of erasures can fail."""
 
+import json
+
 import attrs
 
 from coordinator.core.attempt import Attempt
@@ -8,6 +10,7 @@ from coordinator.features.erasing import Eraser
 from coordinator_storage.erasing import remains
 from coordinator_storage.erasing.tables import ERASURES
 from coordinator_storage.journal.sqlite import SqliteBackend
+from coordinator_storage.sessions import settled
 
 from .planting import caught, never_store
 
@@ -34,6 +37,21 @@ def test_a_retry_that_loses_its_taken_messages_is_caught(monkeypatch):
 
     monkeypatch.setattr(retries, "_taken_messages", none)
     caught(features=["Retries"], within=10, checks={"a retry has its messages"})
+
+
+def test_a_parent_that_keeps_a_copied_failure_is_caught(monkeypatch):
+    completion = retries._completion
+
+    async def only_the_first_time(journal, result):
+        return json.loads(result) if retries.is_inherited(result) else await completion(journal, result)
+
+    monkeypatch.setattr(retries, "_completion", only_the_first_time)
+    caught(features=["Retries"], within=60, checks={"a parent takes up a repair"})
+
+
+def test_a_retried_turn_that_is_listed_as_needing_a_retry_is_caught(monkeypatch):
+    monkeypatch.setattr(settled, "needs_retry", lambda info: True)
+    caught(features=["Retries"], within=30, checks={"a retried turn needs no retry"})
 
 
 def test_a_log_that_is_not_emptied_is_caught(monkeypatch):

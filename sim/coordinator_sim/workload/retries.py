@@ -21,7 +21,12 @@ _CHECK = "a retry repeats nothing"
 
 
 class Retries(Feature):
-    branches = ("failure was retried", "abort was retried", "retry inherited a message")
+    branches = (
+        "failure was retried",
+        "abort was retried",
+        "retry inherited a message",
+        "parent was retried before its subtask",
+    )
     ticks = 25
     errors = ("OSError",)
 
@@ -58,6 +63,11 @@ class Retries(Feature):
             self._recorded.add(name)
 
     async def _handle(self, turn: Turn) -> Any:
+        if turn.message.body == "delegate":
+            done = await turn.call("mail", Subtask("only", _HELPER, "mail"))
+            if done.outcome != "completed":
+                raise OSError(done.summary)
+            return done.results["only"].result
         if turn.message.body != "order":
             return None
         taken = [message.body for message in await turn.take()]
@@ -77,6 +87,8 @@ class Retries(Feature):
     async def _help(self, turn: Turn) -> str:
         await self._step(turn, "help")
         await sleep(0.1)
+        if turn.message.body == "mail":
+            await self._step(turn, "mail")
         return "helped"
 
     async def _deliver(self, item: Outgoing) -> None:
@@ -87,7 +99,11 @@ class Retries(Feature):
 
     async def drive(self) -> None:
         if self.chance(0.5):
-            return
+            await self._repair_a_turn()
+        elif self.chance(0.5):
+            await self._repair_a_subtask()
+
+    async def _repair_a_turn(self) -> None:
         hub, require = self.world.hub, self.world.require
         await self.idle(0.3)
         receipt, _ = await hub.session(_AGENT, "alice").send_many(["order", "more"], reply_to=Route(_SINK, 1))
@@ -103,6 +119,30 @@ class Retries(Feature):
         self._is_down = False
         if (retry := await self._retry(receipt)) and (last := await self.settlement(retry.submission_id)):
             require(last.result == "helped", "a retry completes", f"it ended as {last}")
+
+    async def _repair_a_subtask(self) -> None:
+        """A parent that is retried too soon copies the failure, and must still take up the repair."""
+        hub, require = self.world.hub, self.world.require
+        await self.idle(0.3)
+        receipt = await hub.session(_AGENT, "alice").send("delegate")
+        if self.chance(0.5):
+            if (retry := await self._retry(receipt)) is None:
+                return
+            receipt = retry
+            self.world.reached("parent was retried before its subtask")
+        await self.settlement(receipt.submission_id)
+        self._is_down = False
+        for subtask in await hub.submissions(agent=_HELPER, needs_retry=True):
+            with suppress(NotFound):
+                await self.settlement((await hub.retry(subtask.submission_id)).submission_id)
+        retry = await self._retry(receipt)
+        # Retention may take the subtask, or its retry, before the parent has the result.
+        if retry and (last := await self.settlement(retry.submission_id)) and self.settings.retain is None:
+            require(last.result == "helped", "a parent takes up a repair", f"it ended as {last}")
+            left = [
+                it for name in (_AGENT, _HELPER) for it in await hub.submissions(agent=name, needs_retry=True)
+            ]
+            require(not left, "a retried turn needs no retry", f"{left} still do")
 
     async def _retry(self, receipt: Receipt) -> Receipt | None:
         """Returns `None` if retention has taken what that needs."""
