@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, Protocol, TypeAlias
 
+from coordinator_storage.errors import unwrapped
 from coordinator_storage.loops import is_cancellation
 
 from .records import Outgoing
@@ -93,13 +94,6 @@ def _messaging(operation: str, type: str, destination: str, session_key: str) ->
     }
 
 
-def _type_of(error: BaseException) -> str:
-    """As in the record of a failure, a group of one stands for its member."""
-    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        return _type_of(error.exceptions[0])
-    return type(error).__name__
-
-
 @contextmanager
 def ending(span: Span, *, is_current: bool = True) -> Iterator[Span]:
     """End it with the block. A cancellation is no error of the work that it cut short."""
@@ -112,7 +106,7 @@ def ending(span: Span, *, is_current: bool = True) -> Iterator[Span]:
         if isinstance(error, GeneratorExit) or is_cancellation(error):
             span.set({"coordinator.cancelled": True})
         else:
-            error_type = _type_of(error)
+            error_type = type(unwrapped(error)).__name__
         raise
     finally:
         span.end(error_type)

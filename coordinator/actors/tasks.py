@@ -20,12 +20,12 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from coordinator_storage.errors import Closed
+from coordinator_storage.errors import Closed, unwrapped
 from coordinator_storage.loops import Future, current_task, drop_error_of_task, is_cancellation, on_trio
 
 from ..core.attempt import Attempt
 from ..core.frames import Frame
-from ..core.raised import pass_on_interrupt, unwrapped
+from ..core.raised import pass_on_interrupt
 
 T = TypeVar("T")
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import click
 
+from coordinator_storage.errors import first_leaf
+
 from .terminal import inert
 
 
@@ -14,9 +16,7 @@ def reporting(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except* kinds as group:
-        error: BaseException = group
+        error = first_leaf(group)
     else:
         return
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
     raise click.ClickException(inert(error)) from None

@@ -6,19 +6,12 @@ import sys
 from types import TracebackType
 from typing import TypeAlias
 
-from coordinator_storage.errors import ReplayMismatch
+from coordinator_storage.errors import ReplayMismatch, unwrapped
 from coordinator_storage.values import clip
 
 ErrorTypes: TypeAlias = type[BaseException] | tuple[type[BaseException], ...]
 
 _TEXT_BYTES = 4096
-
-
-def unwrapped(error: BaseException) -> BaseException:
-    """See through any groups that hold one exception alone."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
 
 
 def holds(error: BaseException, types: ErrorTypes) -> bool:

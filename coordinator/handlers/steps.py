@@ -24,6 +24,7 @@ from coordinator_storage.errors import (
     check_error_types,
     classes_of,
     step_failed,
+    unwrapped,
 )
 from coordinator_storage.turns.calls import CallStatus, LastTry
 from coordinator_storage.turns.spans import end_span
@@ -44,7 +45,7 @@ from .. import traces
 from ..actors.tasks import Caller, current_caller
 from ..core.attempt import Attempt
 from ..core.frames import Activity, Call, Frame
-from ..core.raised import ErrorTypes, describe, holds, unwrapped
+from ..core.raised import ErrorTypes, describe, holds
 from ..core.state import TurnState
 from ..core.timers import backoff
 from ..features.rates import Permit, Rates

@@ -12,6 +12,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
+from coordinator_storage.errors import first_leaf
+
 from .. import InvalidInput, RetryAfter, StepFailed, StepInterrupted, Turn
 from ._shared import INTERRUPTED, no_stand_in
 
@@ -52,8 +54,7 @@ async def within_rate(
 
 def pause_for(error: BaseException, limits: Kinds) -> RetryAfter | None:
     """If a provider has refused a request as one too many: with status 429, or as one of `limits`."""
-    while isinstance(error, BaseExceptionGroup):  # Of fallbacks. The rate is the first model's.
-        error = error.exceptions[0]
+    error = first_leaf(error)  # A group is of fallbacks, and the rate is the first model's.
     if not (isinstance(error, limits) or getattr(error, "status_code", None) == 429):
         return None
     headers = getattr(getattr(error, "response", None), "headers", {})

@@ -19,7 +19,7 @@ from typing import Any, get_args
 import trio
 
 from coordinator_storage.environment import Environment
-from coordinator_storage.errors import Closed, CoordinatorError, Locked, Unavailable
+from coordinator_storage.errors import Closed, CoordinatorError, Locked, Unavailable, first_leaf
 from coordinator_storage.journal import Backend, Batch, Journal, Lookup
 from coordinator_storage.journal.backend import Lost
 from coordinator_storage.loops import Future, Signal, checkpoint
@@ -234,8 +234,7 @@ class Root:
 
     @staticmethod
     def _cause(error: BaseException) -> BaseException:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_leaf(error)
         if not isinstance(error, CoordinatorError):
             logger.error("the coordinator failed", exc_info=error)
         return error

@@ -10,6 +10,7 @@ import trio
 from coordinator import Coordinator
 from coordinator.opening import Opener
 from coordinator_storage import Closed, Store, Unavailable, open_store
+from coordinator_storage.errors import unwrapped
 
 from .asyncio_loop import open_asyncio_loop, run_on
 from .determinism import log_uniform, stream
@@ -21,12 +22,6 @@ from .trace import OPENS, PROCESS
 from .witness import Witness
 
 StoreDriver = Callable[[Store], Awaitable[object]]
-
-
-def sole_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
 
 
 class Process:
@@ -83,7 +78,7 @@ class Process:
                 await body(boot, SimulatedEnvironment(self._machine, self._injector, self._hardware, boot))
         except Exception as group:
             if boot.is_alive:
-                self._judge_exit(boot, sole_cause(group))
+                self._judge_exit(boot, unwrapped(group))
         self._machine.end_boot(boot)
 
     def _judge_exit(self, boot: Boot, error: BaseException) -> None:

@@ -13,6 +13,7 @@ import trio
 
 from coordinator import ReplayMismatch
 from coordinator_storage import InvalidInput, Unavailable, open_store
+from coordinator_storage.errors import unwrapped
 from coordinator_storage.values import check_seconds
 
 from .audit import Audit
@@ -24,7 +25,7 @@ from .faults import Fault, draw_schedule
 from .injector import DiskCall, Injector
 from .machine import Machine, is_alive
 from .points import InjectedFault
-from .process import Process, sole_cause
+from .process import Process
 from .program import Setup
 from .recording import Recording
 from .reports import Report
@@ -74,7 +75,7 @@ class _LogReader(logging.Handler):
         elif isinstance(error, ReplayMismatch):  # One among branches is known only once the handler returns.
             self._witness.saw_mismatch("a turn", error, error)
         # `Unavailable` only passes on some other failure, which is judged where it arose.
-        elif not isinstance(error := sole_cause(error), InjectedFault | Unavailable):
+        elif not isinstance(error := unwrapped(error), InjectedFault | Unavailable):
             self._machine.fail("internal error", f"{record.getMessage()}: {error!r}", error)
 
     def _judge_journal(self, record: logging.LogRecord) -> None:
@@ -121,7 +122,7 @@ class _Run:
                 try:
                     await self._play_in_time()
                 except Exception as group:
-                    self._blame_scenario(sole_cause(group))
+                    self._blame_scenario(unwrapped(group))
                 finally:
                     machine.halt()
                     machine.clock.allow(_UNWINDING_READINGS)
@@ -131,7 +132,7 @@ class _Run:
             self._machine.fail("liveness", f"{self.stage} did not finish: {error}")
         else:
             self._machine.is_judging = True
-            self._machine.fail("internal error", f"{sole_cause(error)!r} brought the event loop down", error)
+            self._machine.fail("internal error", f"{unwrapped(error)!r} brought the event loop down", error)
 
     async def _play_in_time(self) -> None:
         with trio.move_on_after(self._setup.time_limit) as limit:

@@ -100,6 +100,20 @@ def step_failed(name: str, type: str, message: str, classes: Sequence[str] | Non
     return failure
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """See through any groups that hold one exception alone."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+def first_leaf(error: BaseException) -> BaseException:
+    """The first exception in any groups, whatever else they hold."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
