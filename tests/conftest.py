@@ -64,6 +64,11 @@ def durable_database(request, tmp_path):
     return str(tmp_path / "test.db")
 
 
+def pytest_collection_modifyitems(items):
+    """The simulator's tests are the longest. Left to the end, they would keep one worker busy alone."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/sim/"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """Some tests log a lone surrogate, which pytest-xdist cannot send between its processes."""
