@@ -110,7 +110,10 @@ def test_a_second_signal_skips_the_drain_and_a_successor_takes_over(loop, tmp_pa
 
 TRACED_BOT = """
 from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
 from coordinator import Agent
+
+trace.set_tracer_provider(TracerProvider())
 
 async def whose(turn):
     return f"{trace.get_current_span().get_span_context().trace_id:032x}"
