@@ -11,7 +11,7 @@ test: .venv/has-test .venv/has-test-mcp
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --dist worksteal
 
 test-lowest: .venv-lowest/has-test
-	.venv-lowest/bin/pytest -q -n auto
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest -q -n auto --dist worksteal
 	PYTHONPATH=$(CURDIR)/.venv-lowest/no-frameworks .venv-lowest/bin/pytest -q -n auto \
 		tests/coordinator/http tests/sim/test_asyncio_handlers.py
 

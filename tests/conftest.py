@@ -64,6 +64,12 @@ def durable_database(request, tmp_path):
     return str(tmp_path / "test.db")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a process or a disk."""
+    return os.cpu_count() + 1
+
+
 def pytest_collection_modifyitems(items):
     """The simulator's tests are the longest. Left to the end, they would keep one worker busy alone."""
     items.sort(key=lambda item: not item.nodeid.startswith("tests/sim/"))

@@ -10,8 +10,6 @@ from coordinator_sim.workload import built_in
 from coordinator_sim.workload.feature import Feature
 from coordinator_sim.workload.registry import FEATURES
 
-SEEDS_IN_A_TEST = 50
-
 TRIED_FIRST = {
     "BareStore": [1068, 1153],
     "Directory": [1010, 1040],
@@ -23,9 +21,9 @@ TRIED_FIRST = {
 """Seeds that are known to reach a rare branch. They only shorten the search."""
 
 
-@pytest.mark.parametrize("first", range(0, 100, SEEDS_IN_A_TEST))
-def test_the_built_in_workload_passes_under_every_fault(first):
-    summary = built_in().sweep(range(first, first + SEEDS_IN_A_TEST))
+def test_the_built_in_workload_passes_under_every_fault():
+    """`.ci/run` goes on from here with more seeds."""
+    summary = built_in().sweep(range(50))
     assert summary.submissions > 30 * summary.runs
     assert summary.crashes > 2 * summary.runs
     assert set(KINDS) <= set(summary.faults)
