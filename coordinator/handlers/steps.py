@@ -225,11 +225,14 @@ class Step:
                 spans = attempt.tracing
                 value = await (self._try_in(spans, call, frame) if spans else self._try(call, frame))
             except Exception as error:
-                # An error that our own cancellation provoked says nothing about the step.
-                if holds(error, _NEVER_RECORDED) or (attempt.cancel_reason and loops.is_cancelled()):
+                if holds(error, _NEVER_RECORDED):
                     raise
                 if self.rate is not None and isinstance(asked := unwrapped(error), RetryAfter):
                     recorder.engine.feature(Rates)[self.rate].pause(asked.seconds)
+                if attempt.cancel_reason:
+                    # Our own cancellation may have provoked the error, which then says nothing about the
+                    # step. The handler gets the cancellation, as it would in a cleanup replay.
+                    await loops.checkpoint_if_cancelled()
                 seconds = self._seconds_until_retry(call, error)
                 if seconds is None:
                     return self._fail(call, error)

@@ -125,6 +125,25 @@ async def test_a_retry_after_pauses_the_whole_rate_even_with_no_retry_left(resta
 
 
 @pytest.mark.virtual_time
+async def test_a_retry_after_pauses_the_rate_though_its_turn_times_out_at_that_moment(open_hub):
+    calls = Calls()
+
+    async def refused():
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(2)
+        raise RetryAfter(30)
+
+    async def unlucky(turn):
+        await turn.step("call", refused, rate="api")
+
+    agents = calls.chat, Agent("unlucky", unlucky, timeout=1)
+    async with open_hub(*agents, rates=[Rate("api", 100, per=60)]) as hub:
+        assert (await hub.session("unlucky", "alice").prompt("go")).error.code == "timed_out"
+        await result_of(hub.session("chat", "alice"), "a")
+    assert calls == [(32, "a")]
+
+
+@pytest.mark.virtual_time
 async def test_each_try_costs_and_a_step_that_was_cancelled_in_line_does_not(open_hub):
     calls = Calls()
 

@@ -309,6 +309,33 @@ async def test_an_error_that_a_stop_provokes_in_a_step_is_not_recorded(open_hub)
 
 
 @pytest.mark.any_backend
+async def test_an_error_that_an_abort_provokes_in_a_step_reaches_the_handler_as_the_cancellation(open_hub):
+    gates, seen = Gates(), []
+
+    async def call_a_model():
+        try:
+            return await gates.stop_at()
+        except anyio.get_cancelled_exc_class():
+            raise ConnectionError("closed") from None
+
+    async def chat(turn):
+        try:
+            return await turn.step("model", call_a_model)
+        except anyio.get_cancelled_exc_class() as cancellation:
+            seen.append(type(cancellation.__context__))
+            raise
+        except Exception:
+            return "sorry, the model is down"
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached()
+        await hub.session("chat", "alice").abort()
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    assert seen == [ConnectionError]
+
+
+@pytest.mark.any_backend
 async def test_take_append_and_compact_are_refused_inside_a_step(open_hub):
     async def chat(turn):
         async def inside():
