@@ -261,8 +261,29 @@ def call(fn: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
     return fn(*args) if on_trio() else _call_on_asyncio(fn, args)
 
 
+class _Relay(asyncio.Future[None]):
+    """Awaited in place of a task. It passes each cancellation on, as awaiting the task would, and keeps it.
+
+    The task may catch it, and then it has to be raised again with the same message, since that is how an
+    anyio scope knows its own. One with no message, such as an abort, prevails, so that no scope absorbs it.
+    """
+
+    task: asyncio.Task[None]
+    cancellation: asyncio.CancelledError | None = None
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.cancellation is None or self.cancellation.args:
+            self.cancellation = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
+        return self.task.cancel(msg)
+
+    def finish(self, _: object = None) -> None:
+        if not self.done():
+            self.set_result(None)
+
+
 async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> T:
     outcome: Future[T] = Future()
+    relay = _Relay()
 
     async def run() -> None:
         try:
@@ -271,11 +292,15 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
             raise
         except BaseException as error:  # From a task, `SystemExit` would leave the loop.
             outcome.fail(error)
+        relay.finish()  # The callback would wake the caller one pass of the loop later.
 
-    task, caught = _asyncio_task(), asyncio.CancelledError()
+    task, caught = _asyncio_task(), None
     requests = _delivered_requests(task)
+    relay.task = task.get_loop().create_task(run(), name="coordinator step")
+    relay.task.add_done_callback(relay.finish)
     try:
-        await task.get_loop().create_task(run(), name="coordinator step")  # This passes a cancellation on.
+        await relay
+        relay.task.result()
     except asyncio.CancelledError as error:
         if not outcome.done:
             if task.cancelling() > requests:
@@ -283,7 +308,7 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
             raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
         caught = error
     if task.cancelling() > requests:
-        _postpone(task, caught, requests)
+        _postpone(task, caught or relay.cancellation or asyncio.CancelledError(), requests)
     return await outcome.wait()
 
 

@@ -360,6 +360,44 @@ async def test_a_cleanup_step_does_not_see_the_handlers_cancellation_as_its_own(
     assert counts == [0]
 
 
+async def wrap_the_cancellation():
+    try:
+        await forever()
+    except asyncio.CancelledError:
+        raise ConnectionError("closed") from None
+
+
+async def wrap_it_in_another_task():
+    await asyncio.create_task(wrap_the_cancellation())
+
+
+async def swallow_the_cancellation():
+    with suppress(asyncio.CancelledError):
+        await forever()
+
+
+@on_asyncio
+@pytest.mark.parametrize("fn", [wrap_the_cancellation, wrap_it_in_another_task, swallow_the_cancellation])
+@pytest.mark.parametrize("is_cleanup", [False, True])
+async def test_an_anyio_scope_absorbs_its_own_cancellation_though_a_step_caught_it(fn, is_cleanup):
+    async def handler(turn):
+        if is_cleanup:
+            with suppress(asyncio.CancelledError):
+                await turn.hub.session("a", "1").abort()
+                await forever()
+
+        async def cancel_and_wait():
+            scope.cancel()
+            await fn()
+
+        with anyio.CancelScope() as scope:
+            await turn.step("notify", cancel_and_wait, retries=2)
+            await forever()
+        return await turn.step("release", asyncio.sleep, 0, "released")
+
+    assert (await run_turn(handler)).result == "released"
+
+
 @on_asyncio
 async def test_a_branch_with_an_old_cancellation_does_not_outlive_its_handler():
     started, branches = asyncio.Event(), []
