@@ -276,14 +276,19 @@ class Frame:
         return ordinal
 
     def may_be_anothers(self, call: Call) -> bool:
-        """Say whether the call's rival may belong to another branch.
+        """Say whether the call's rival may belong to another task.
+
+        It may if one of the two is a branch's and the other is not, since the frame's own task can work
+        beside its branches. Rows of format 1 do not tell, and have no ordinal.
 
         Even if one branch alone had used the name, others may have been about to. That is ruled out once
         the frame's own task has gone on to a later call, as it does when its branches are done.
         """
         rival = call.uses.records[call.uses.lowest]
-        is_open = rival.is_shared == 0 and (rival.calls_begun or 0) >= self._own_until
-        return call.uses.is_shared or (is_open and call.serial is None)
+        was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
+        if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
+            return True
+        return was_in_branch and (rival.calls_begun or 0) >= self._own_until
 
     def read_clock(self, call: Call, now: int) -> int:
         """Branches that ask together get one reading, so it does not matter which of them gets which."""

@@ -159,30 +159,38 @@ async def test_a_change_through_a_reference_is_the_steps_although_others_asked_m
     assert await twice(chat, gates) == {"a": ["a"], "b": ["b"]}
 
 
-def one_after_the_other(gates, **options):
-    """Two branches take turns, as behind a lock, and the restart changes which goes first."""
+def one_after_the_other(gates, own=None, **options):
+    """Two branches take turns, as behind a lock, and the restart changes which goes first.
+
+    The one whose word is `own` runs in the handler's own task.
+    """
 
     async def chat(turn):
-        first_is_done = anyio.Event()
+        first_is_done, found = anyio.Event(), {}
 
         async def search(word):
             if word != "xy"[turn.attempt > 1]:
                 await first_is_done.wait()
                 await gates.stop_at()
-            found = await turn.step("search", value_of, word, **options)
+            found[word] = await turn.step("search", value_of, word, **options)
             first_is_done.set()
-            return found
 
-        return await gather(partial(search, "x"), partial(search, "y"))
+        async with anyio.create_task_group() as group:
+            for word in "xy".replace(own or "", ""):
+                group.start_soon(search, word)
+            if own:
+                await search(own)
+        return [found["x"], found["y"]]
 
     return chat
 
 
 @pytest.mark.virtual_time
 @pytest.mark.parametrize("options", [{}, {"on_change": "reuse"}], ids=str)
-async def test_a_branch_does_not_take_the_record_of_one_that_it_has_overtaken(twice, options):
+@pytest.mark.parametrize("own", [None, "x", "y"])
+async def test_a_branch_does_not_take_the_record_of_one_that_it_has_overtaken(twice, own, options):
     gates = Gates()
-    assert await twice(Agent("chat", one_after_the_other(gates), **options), gates) == ["x", "y"]
+    assert await twice(Agent("chat", one_after_the_other(gates, own), **options), gates) == ["x", "y"]
 
 
 @pytest.mark.virtual_time
