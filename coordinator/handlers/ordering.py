@@ -50,10 +50,14 @@ async def _wait_for_rest(attempt: Attempt) -> None:
 
 
 class Sequencer:
-    """`before_end(position)` is called just before each end is handed back."""
+    """`before_end(end)` is called just before each end is handed back."""
 
     def __init__(
-        self, attempt: Attempt, frame: Frame, environment: Environment, before_end: Callable[[int], object]
+        self,
+        attempt: Attempt,
+        frame: Frame,
+        environment: Environment,
+        before_end: Callable[[CallRow], object],
     ) -> None:
         self.is_settling = False
         self.begun_unprompted = 0
@@ -134,7 +138,7 @@ class Sequencer:
         frame = self._frame
         if not frame.is_due(end) or not (end.kind == "cancel" or end.call_id in self._waiting):
             return False
-        self._before_end(end.position or 0)
+        self._before_end(end)
         frame.hand_back(end)
         if end.kind == "cancel":
             self._attempt.tell("timed_out" if end.name == "timed_out" else "aborted")

@@ -159,6 +159,34 @@ async def test_a_change_through_a_reference_is_the_steps_although_others_asked_m
     assert await twice(chat, gates) == {"a": ["a"], "b": ["b"]}
 
 
+@pytest.mark.virtual_time
+async def test_a_cleanup_steps_change_to_the_state_does_not_come_before_the_cancellation(restarting):
+    gates, seen = Gates(), []
+
+    async def chat(turn):
+        async def release():
+            turn.state["seat"] = "released"
+
+        try:
+            await gates.stop_at("think")
+        finally:
+            with anyio.CancelScope(shield=True):
+                turn.state["seat"] = "releasing"
+                await turn.step("release", release)
+                seen.append(turn.state["seat"])
+                await gates.stop_at("cleanup")
+
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("think")
+        await hub.abort(receipt.submission_id)
+        await gates.reached("cleanup")
+    gates.open("cleanup")
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    assert seen == ["released", "released"]
+
+
 def one_after_the_other(gates, own=None, **options):
     """Two branches take turns, as behind a lock, and the restart changes which goes first.
 
