@@ -61,3 +61,7 @@ def test_every_handler_and_sink_of_a_seed_runs_on_its_loop(monkeypatch, seed, lo
 
 def test_a_backlog_that_the_bare_store_has_filled_is_no_failure():
     assert built_in().check(1250100).submissions
+
+
+def test_a_cleanup_replay_that_begins_on_a_full_disk_may_be_lost():
+    assert built_in(["Replays"]).check(3003826).submissions

@@ -83,7 +83,7 @@ class Interpreter:
             place="",
             began=trio.current_time(),
             number=turn.attempt,
-            costly_faults=costly_faults(world),
+            costly_faults=costly_faults(world) - world._machine.disk.is_full,
             follows_abort=log.is_abort_acknowledged,
             untold_at=trio.current_time(),
         )

@@ -53,7 +53,7 @@ class Run:
 class Attempt(Run):
     number: int
     costly_faults: int
-    """How many had struck when it began."""
+    """How many were over when it began."""
     follows_abort: bool
     untold_at: float
     """The handler had not been cancelled by the coordinator until this time, at least."""
