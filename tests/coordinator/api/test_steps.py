@@ -286,19 +286,20 @@ async def test_a_step_that_the_handler_cancelled_waits_to_be_cancelled_again(run
     assert effects == ["slow", "fallback"]
 
 
+async def fail_if_cancelled(gates):
+    try:
+        return await gates.stop_at()
+    except anyio.get_cancelled_exc_class():
+        raise ConnectionError("closed") from None
+
+
 @pytest.mark.any_backend
 @pytest.mark.reopens
 async def test_an_error_that_a_stop_provokes_in_a_step_is_not_recorded(open_hub):
     gates = Gates()
 
-    async def call_a_model():
-        try:
-            return await gates.stop_at()
-        except anyio.get_cancelled_exc_class():
-            raise ConnectionError("closed") from None
-
     async def chat(turn):
-        return await turn.step("model", call_a_model)
+        return await turn.step("model", partial(fail_if_cancelled, gates))
 
     async with open_hub(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
@@ -312,15 +313,9 @@ async def test_an_error_that_a_stop_provokes_in_a_step_is_not_recorded(open_hub)
 async def test_an_error_that_an_abort_provokes_in_a_step_reaches_the_handler_as_the_cancellation(open_hub):
     gates, seen = Gates(), []
 
-    async def call_a_model():
-        try:
-            return await gates.stop_at()
-        except anyio.get_cancelled_exc_class():
-            raise ConnectionError("closed") from None
-
     async def chat(turn):
         try:
-            return await turn.step("model", call_a_model)
+            return await turn.step("model", partial(fail_if_cancelled, gates))
         except anyio.get_cancelled_exc_class() as cancellation:
             seen.append(type(cancellation.__context__))
             raise
