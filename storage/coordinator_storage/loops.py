@@ -74,7 +74,18 @@ def _delivered_requests(task: asyncio.Task[Any]) -> int:
     return _postponed[task].earlier_requests if task in _postponed else task.cancelling()
 
 
+def _prevailing(kept: asyncio.CancelledError | None, new: asyncio.CancelledError) -> asyncio.CancelledError:
+    """Of two cancellations, choose the one to raise again.
+
+    An anyio scope knows its own by the message. One with no message, such as an abort, prevails, so that no
+    scope absorbs it.
+    """
+    return new if kept is None or kept.args else kept
+
+
 def _postpone(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier_requests: int) -> None:
+    if task in _postponed:
+        error = _prevailing(_postponed[task].error, error)
     _postponed[task] = _Postponed(error, earlier_requests)
     task.get_loop().call_soon(_deliver, task)
 
@@ -162,7 +173,8 @@ class Future(Generic[T]):
                 except asyncio.CancelledError as error:
                     if not (shield or self.done):
                         raise
-                    caught, requests = error, max(0, min(requests, task.cancelling() - 1))
+                    caught = _prevailing(caught, error)
+                    requests = max(0, min(requests, task.cancelling() - 1))
             if caught is not None:
                 _postpone(task, caught, requests)
         if self._error is not None:
@@ -264,16 +276,15 @@ def call(fn: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
 class _Relay(asyncio.Future[None]):
     """Awaited in place of a task. It passes each cancellation on, as awaiting the task would, and keeps it.
 
-    The task may catch it, and then it has to be raised again with the same message, since that is how an
-    anyio scope knows its own. One with no message, such as an abort, prevails, so that no scope absorbs it.
+    The task may catch it, and then it has to be raised again with the same message.
     """
 
     task: asyncio.Task[None]
     cancellation: asyncio.CancelledError | None = None
 
     def cancel(self, msg: object = None) -> bool:
-        if self.cancellation is None or self.cancellation.args:
-            self.cancellation = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
+        error = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
+        self.cancellation = _prevailing(self.cancellation, error)
         return self.task.cancel(msg)
 
     def finish(self, _: object = None) -> None:
@@ -294,7 +305,7 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
             outcome.fail(error)
         relay.finish()  # The callback would wake the caller one pass of the loop later.
 
-    task, caught = _asyncio_task(), None
+    task = _asyncio_task()
     requests = _delivered_requests(task)
     relay.task = task.get_loop().create_task(run(), name="coordinator step")
     relay.task.add_done_callback(relay.finish)
@@ -306,9 +317,9 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
             if task.cancelling() > requests:
                 raise
             raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
-        caught = error
+        relay.cancellation = _prevailing(relay.cancellation, error)
     if task.cancelling() > requests:
-        _postpone(task, caught or relay.cancellation or asyncio.CancelledError(), requests)
+        _postpone(task, relay.cancellation or asyncio.CancelledError(), requests)
     return await outcome.wait()
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from coordinator import Agent, Closed, Route, Sink, StaleAttempt, StepFailed
 from coordinator.aio import open_coordinator
+from coordinator_storage import loops
 
 from .conftest import on_asyncio
 
@@ -396,6 +397,75 @@ async def test_an_anyio_scope_absorbs_its_own_cancellation_though_a_step_caught_
         return await turn.step("release", asyncio.sleep, 0, "released")
 
     assert (await run_turn(handler)).result == "released"
+
+
+@on_asyncio
+async def test_no_anyio_scope_absorbs_an_abort_that_a_step_caught():
+    async def handler(turn):
+        async def catch_both():
+            with suppress(asyncio.CancelledError):
+                await turn.session.abort()
+                await forever()
+            return await finish_anyway(scope.cancel)
+
+        with anyio.CancelScope() as scope:
+            await turn.step("both", catch_both)
+            await forever()
+        return "absorbed"
+
+    assert (await run_turn(handler)).outcome == "aborted"
+
+
+async def wait_shielded(released):
+    await released.wait(shield=True)
+
+
+async def call_what_swallows(released):
+    async def swallow():
+        while not released.done:
+            with suppress(asyncio.CancelledError):
+                await released.wait()
+
+    await loops.call(swallow)
+
+
+async def call_trio(released):
+    await loops.runs_on_trio(released.wait)(shield=True)
+
+
+@on_asyncio
+@pytest.mark.parametrize("wait", [wait_shielded, call_what_swallows, call_trio])
+@pytest.mark.parametrize("messages", [(None, "a scope's"), ("a scope's", None)])
+@pytest.mark.parametrize("passes_until_second", [-1, 0, 1, 2])
+async def test_of_two_postponed_cancellations_the_one_with_no_message_prevails(
+    wait, messages, passes_until_second
+):
+    """Anyio knows its own by the message. The second comes before the wait ends, or as it does."""
+    released, has_returned = loops.Future(), asyncio.Event()
+
+    async def wait_and_go_on():
+        await wait(released)
+        has_returned.set()
+        with pytest.raises(asyncio.CancelledError) as raised:
+            await forever()
+        return raised.value.args
+
+    async def let_pass(passes):
+        for _ in range(passes):
+            await asyncio.sleep(0)
+
+    async with open_coordinator(":memory:", agents=[]):
+        task = asyncio.create_task(wait_and_go_on())
+        await let_pass(10)
+        task.cancel(messages[0])
+        await let_pass(10)
+        if passes_until_second >= 0:
+            released.set()
+            await let_pass(passes_until_second)
+        is_in_time = not has_returned.is_set() and task.cancel(messages[1])
+        await let_pass(-passes_until_second)
+        released.set()
+        assert await task == (() if is_in_time or messages[0] is None else messages[:1])
 
 
 @on_asyncio
