@@ -77,10 +77,10 @@ def _delivered_requests(task: asyncio.Task[Any]) -> int:
 def _prevailing(kept: asyncio.CancelledError | None, new: asyncio.CancelledError) -> asyncio.CancelledError:
     """Of two cancellations, choose the one to raise again.
 
-    An anyio scope knows its own by the message. One with no message, such as an abort, prevails, so that no
-    scope absorbs it.
+    An anyio scope knows its own by the message, so one that has a message prevails. The other is not lost:
+    scopes and timeouts go by the task's count to see that a cancellation besides their own still stands.
     """
-    return new if kept is None or kept.args else kept
+    return new if kept is None or new.args else kept
 
 
 def _postpone(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier_requests: int) -> None:
@@ -165,7 +165,7 @@ class Future(Generic[T]):
             await trio.lowlevel.wait_task_rescheduled(_keep_waiting if shield else self._give_up)
         else:
             task, caught = _asyncio_task(), None
-            requests = task.cancelling()
+            requests = _delivered_requests(task)
             while not self.done:
                 self._waiter = task.get_loop().create_future()
                 try:
@@ -276,13 +276,16 @@ def call(fn: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
 class _Relay(asyncio.Future[None]):
     """Awaited in place of a task. It passes each cancellation on, as awaiting the task would, and keeps it.
 
-    The task may catch it, and then it has to be raised again with the same message.
+    The task may catch it, and then it has to be raised again with the same message. An anyio scope repeats
+    its cancellation on each pass of the loop, and cannot see a shield in the task. So a repeat stops here.
     """
 
     task: asyncio.Task[None]
     cancellation: asyncio.CancelledError | None = None
 
     def cancel(self, msg: object = None) -> bool:
+        if self.cancellation is not None and self.cancellation.args == (msg,):
+            return not self.done()
         error = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
         self.cancellation = _prevailing(self.cancellation, error)
         return self.task.cancel(msg)

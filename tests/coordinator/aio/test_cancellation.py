@@ -2,16 +2,22 @@
 
 import asyncio
 import itertools
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
 
 import anyio
 import pytest
+from packaging.version import Version
 
 from coordinator import Agent, Closed, Route, Sink, StaleAttempt, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator_storage import loops
 
 from .conftest import on_asyncio
+
+scopes_count_cancellations = pytest.mark.skipif(
+    Version(version("anyio")) < Version("4.16"), reason="an older anyio scope absorbs more than its own"
+)
 
 
 async def forever():
@@ -399,21 +405,70 @@ async def test_an_anyio_scope_absorbs_its_own_cancellation_though_a_step_caught_
     assert (await run_turn(handler)).result == "released"
 
 
+@asynccontextmanager
+async def limit(kind):
+    """Yields the function that makes it strike."""
+    if kind == "anyio":
+        with anyio.CancelScope() as scope:
+            yield scope.cancel
+    else:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                yield lambda: timeout.reschedule(0)
+
+
 @on_asyncio
-async def test_no_anyio_scope_absorbs_an_abort_that_a_step_caught():
+@pytest.mark.parametrize("kind", [pytest.param("anyio", marks=scopes_count_cancellations), "asyncio"])
+async def test_the_handlers_own_limit_does_not_absorb_an_abort_that_a_step_caught(kind):
     async def handler(turn):
         async def catch_both():
             with suppress(asyncio.CancelledError):
                 await turn.session.abort()
                 await forever()
-            return await finish_anyway(scope.cancel)
+            return await finish_anyway(strike)
 
-        with anyio.CancelScope() as scope:
+        async with limit(kind) as strike:
             await turn.step("both", catch_both)
-            await forever()
-        return "absorbed"
+        return await turn.step("charge", asyncio.sleep, 0, "charged")
 
     assert (await run_turn(handler)).outcome == "aborted"
+
+
+@on_asyncio
+async def test_an_anyio_scope_absorbs_its_cancellation_after_a_steps_own_timeout():
+    async def handler(turn):
+        async def close_slowly():
+            await swallow_the_cancellation()
+            scope.cancel()
+            await wrap_the_cancellation()
+
+        with anyio.CancelScope() as scope:
+            await turn.step("model", close_slowly, timeout=0.001, retries=2)
+        return "went on"
+
+    assert (await run_turn(handler)).result == "went on"
+
+
+@on_asyncio
+async def test_a_shield_inside_a_step_holds_against_the_handlers_anyio_scope():
+    """That is how httpx gives back a connection."""
+    closed = []
+
+    async def handler(turn):
+        async def request():
+            try:
+                scope.cancel()
+                await forever()
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.sleep(0.001)
+                    closed.append(True)
+
+        with anyio.CancelScope() as scope:
+            await turn.step("request", request)
+        return closed
+
+    assert (await run_turn(handler)).result == [True]
 
 
 async def wait_shielded(released):
@@ -437,9 +492,7 @@ async def call_trio(released):
 @pytest.mark.parametrize("wait", [wait_shielded, call_what_swallows, call_trio])
 @pytest.mark.parametrize("messages", [(None, "a scope's"), ("a scope's", None)])
 @pytest.mark.parametrize("passes_until_second", [-1, 0, 1, 2])
-async def test_of_two_postponed_cancellations_the_one_with_no_message_prevails(
-    wait, messages, passes_until_second
-):
+async def test_of_two_postponed_cancellations_the_message_is_kept(wait, messages, passes_until_second):
     """Anyio knows its own by the message. The second comes before the wait ends, or as it does."""
     released, has_returned = loops.Future(), asyncio.Event()
 
@@ -465,7 +518,7 @@ async def test_of_two_postponed_cancellations_the_one_with_no_message_prevails(
         is_in_time = not has_returned.is_set() and task.cancel(messages[1])
         await let_pass(-passes_until_second)
         released.set()
-        assert await task == (() if is_in_time or messages[0] is None else messages[:1])
+        assert await task == (("a scope's",) if is_in_time or messages[0] else ())
 
 
 @on_asyncio
