@@ -63,5 +63,6 @@ def test_a_backlog_that_the_bare_store_has_filled_is_no_failure():
     assert built_in().check(1250100).submissions
 
 
-def test_a_cleanup_replay_that_begins_on_a_full_disk_may_be_lost():
-    assert built_in(["Replays"]).check(3003826).submissions
+@pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
+def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
+    assert built_in(["Replays"]).check(seed).submissions

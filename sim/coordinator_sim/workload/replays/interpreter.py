@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import trio
@@ -49,10 +50,8 @@ from .programs import (
     Swallow,
 )
 
-_COSTLY_FAULTS = (
-    *("kill", "power_loss", "actor_crash", "supervisor_crash", "lost_attempt"),
-    *("disk_full", "read_error", "write_error", "sync_error"),
-)
+_DISK_FAULTS = ("disk_full", "read_error", "write_error", "sync_error")
+_COSTLY_FAULTS = ("kill", "power_loss", "actor_crash", "supervisor_crash", "lost_attempt", *_DISK_FAULTS)
 
 
 class Outage(Exception):
@@ -62,6 +61,13 @@ class Outage(Exception):
 def costly_faults(world: World) -> int:
     """How many faults have struck that can cost a turn an attempt."""
     return sum(world.faults[kind] for kind in _COSTLY_FAULTS)
+
+
+def _is_disk_failing(world: World) -> bool:
+    """A commit meets its error as it begins, and the journal hears of that only when it would have ended."""
+    machine = world._machine
+    just_now = takewhile(lambda event: event.seconds == machine.clock.now, reversed(machine.trace.events))
+    return machine.disk.is_full or any(e.what.removeprefix("FAULT ") in _DISK_FAULTS for e in just_now)
 
 
 def is_only(error: BaseException, kinds: Any) -> bool:
@@ -83,7 +89,7 @@ class Interpreter:
             place="",
             began=trio.current_time(),
             number=turn.attempt,
-            costly_faults=costly_faults(world) - world._machine.disk.is_full,
+            costly_faults=costly_faults(world) - _is_disk_failing(world),
             follows_abort=log.is_abort_acknowledged,
             untold_at=trio.current_time(),
         )
