@@ -18,6 +18,7 @@ has entered the `try` block that its cancellation is about to leave.
 Rows of format 1 have no position, so each goes first as soon as it is asked for.
 """
 
+from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
 
@@ -194,6 +195,13 @@ class Call(Activity):
             call = call.outer
 
 
+def _last_lone_call(records: list[CallRow]) -> int:
+    """How many calls had begun when the frame's own task last stored one with no other in flight."""
+    begun = sorted(record.calls_begun or 0 for record in records)
+    own = (record.calls_begun or 0 for record in records if record.is_shared is None)
+    return max((count for count in own if bisect_right(begun, count) >= count), default=0)
+
+
 class Frame:
     """The handler, or one try of `step`."""
 
@@ -229,8 +237,7 @@ class Frame:
         self.is_concurrent = any(record.calls_begun is not None for record in records)
         if self.is_concurrent:
             self.follow(record for record in records if record.position is not None and record.has_ended)
-            own = (it.calls_begun or 0 for it in records if it.is_shared is None and it.kind != "cancel")
-            self._own_until = max(own, default=0)
+            self._own_until = _last_lone_call([record for record in records if record.kind != "cancel"])
 
     def begin(self, kind: CallKind, name: str, digest: str, branch: object, unseen: object) -> Call:
         """`branch` is the caller's task, unless that is the frame's own.
@@ -282,7 +289,8 @@ class Frame:
         beside its branches. Rows of format 1 do not tell, and have no ordinal.
 
         Even if one branch alone had used the name, others may have been about to. That is ruled out once
-        the frame's own task has gone on to a later call, as it does when its branches are done.
+        the frame's own task has gone on to a later call with none in flight beside it, as it does when its
+        branches are done. Otherwise `on_change="reuse"` could keep no step of a branch.
         """
         rival = call.uses.records[call.uses.lowest]
         was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None

@@ -221,6 +221,38 @@ async def test_a_branch_does_not_take_the_record_of_one_that_it_has_overtaken(tw
     assert await twice(Agent("chat", one_after_the_other(gates, own), **options), gates) == ["x", "y"]
 
 
+@pytest.mark.parametrize("options", [{}, {"on_change": "reuse"}], ids=str)
+async def test_a_branch_that_was_in_flight_when_the_handler_went_on_takes_no_others_record(twice, options):
+    gates = Gates()
+
+    async def chat(turn):
+        first_has_begun, second_has_begun, lock = anyio.Event(), anyio.Event(), anyio.Lock()
+
+        async def look_up(word):
+            if word == "y" and turn.attempt == 1:
+                second_has_begun.set()
+                await anyio.sleep_forever()
+            return word
+
+        async def search(word):
+            if word != "xy"[turn.attempt > 1]:
+                await first_has_begun.wait()
+            async with lock:
+                first_has_begun.set()
+                found[word] = await turn.step("search", look_up, word)
+
+        found = {}
+        async with anyio.create_task_group() as group:
+            for word in "xy":
+                group.start_soon(search, word)
+            await (second_has_begun if turn.attempt == 1 else first_has_begun).wait()
+            await turn.step("progress", value_of, "still searching")
+            await gates.stop_at()
+        return [found["x"], found["y"]]
+
+    assert await twice(Agent("chat", chat, **options), gates) == ["x", "y"]
+
+
 @pytest.mark.virtual_time
 async def test_a_once_step_that_may_be_another_branchs_is_never_reused(twice, caplog):
     gates = Gates()
