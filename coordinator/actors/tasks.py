@@ -13,6 +13,7 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from threading import get_ident  # noqa: TID251
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,7 +22,14 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from coordinator_storage.errors import Closed, unwrapped
-from coordinator_storage.loops import Future, current_task, drop_error_of_task, is_cancellation, on_trio
+from coordinator_storage.loops import (
+    Future,
+    cancel_task,
+    current_task,
+    drop_error_of_task,
+    is_cancellation,
+    on_trio,
+)
 
 from ..core.attempt import Attempt
 from ..core.frames import Frame
@@ -193,7 +201,7 @@ class Tasks:
             await asyncio.sleep(0)
         task: Any = asyncio.current_task()
         try:
-            await body(task.cancel)
+            await body(partial(cancel_task, task))
         finally:
             self._on_asyncio.discard(task)
 

@@ -63,6 +63,9 @@ class _Postponed(NamedTuple):
 _postponed: dict[object, _Postponed] = {}
 """By task. An entry lasts until its task next awaits."""
 
+_awaited_by: dict[object, tuple[asyncio.Task[Any], int]] = {}
+"""By task: the one whose cancellation it was given, and that one's `earlier_requests`."""
+
 
 def _asyncio_task() -> asyncio.Task[Any]:
     if (task := asyncio.current_task()) is None:
@@ -92,9 +95,29 @@ def _postpone(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier_re
 
 def _deliver(task: asyncio.Task[Any]) -> None:
     postponed = _postponed.pop(task, None)
-    if postponed is not None and not task.done() and task.cancelling() > postponed.earlier_requests:
+    if postponed is None or task.cancelling() <= postponed.earlier_requests:
+        return
+    if not task.done():
         task.uncancel()
-        task.cancel(*postponed.error.args[:1])
+        cancel_task(task, *postponed.error.args[:1], earlier_requests=postponed.earlier_requests)
+    elif task in _awaited_by and not task.cancelled():
+        awaiter, earlier_requests = _awaited_by[task]
+        _postpone(awaiter, postponed.error, earlier_requests)
+
+
+def cancel_task(task: asyncio.Task[Any], message: object = None, *, earlier_requests: int = 0) -> bool:
+    """Like `task.cancel`, which leaves the cancellation with the task that `task` is awaiting, if any.
+
+    That one may postpone it and then return, with no further await. The cancellation then goes back up.
+    Asyncio has no public way to tell what a task awaits. Anyio reads the same attribute.
+    """
+    awaiter = task
+    while isinstance(awaited := getattr(awaiter, "_fut_waiter", None), asyncio.Task) and not awaited.done():
+        if awaited not in _awaited_by:
+            _awaited_by[awaited] = awaiter, earlier_requests
+            awaited.add_done_callback(_awaited_by.pop)
+        awaiter, earlier_requests = awaited, 0  # Nobody withdraws a request that was handed down.
+    return task.cancel(message)
 
 
 def is_cancelled() -> bool:
@@ -288,7 +311,7 @@ class _Relay(asyncio.Future[None]):
             return not self.done()
         error = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
         self.cancellation = _prevailing(self.cancellation, error)
-        return self.task.cancel(msg)
+        return cancel_task(self.task, msg)
 
     def finish(self, _: object = None) -> None:
         if not self.done():

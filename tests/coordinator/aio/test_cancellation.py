@@ -435,6 +435,34 @@ async def test_the_handlers_own_limit_does_not_absorb_an_abort_that_a_step_caugh
 
 
 @on_asyncio
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("is_late", [False, True])
+async def test_an_abort_comes_back_from_an_awaited_task_whose_last_call_finished(depth, is_late):
+    seen = []
+
+    async def handler(turn):
+        async def finish_after_abort():
+            if is_late:
+                await finish_anyway(strike)
+            with suppress(asyncio.CancelledError):
+                await turn.session.abort()
+                await forever()
+            return "done"
+
+        async def in_tasks(depth):
+            if not depth:
+                return await turn.step("last", finish_after_abort)
+            return await asyncio.create_task(in_tasks(depth - 1))
+
+        async with limit("asyncio") as strike:
+            seen.append(await in_tasks(depth))
+        seen.append(await turn.step("charge", asyncio.sleep, 0, "charged"))
+
+    assert (await run_turn(handler)).outcome == "aborted"
+    assert seen == ["done"]
+
+
+@on_asyncio
 async def test_an_anyio_scope_absorbs_its_cancellation_after_a_steps_own_timeout():
     async def handler(turn):
         async def close_slowly():

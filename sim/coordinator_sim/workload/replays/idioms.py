@@ -67,7 +67,11 @@ class OnAsyncio:
         try:
             if style % 3 == 1:
                 return [await next_to_end for next_to_end in asyncio.as_completed(tasks)]
-            await asyncio.gather(*tasks)
+            if style % 2:
+                await asyncio.gather(*tasks)
+            else:
+                for task in tasks:
+                    await task
             return None
         finally:
             # A cancelled `gather` has passed that on, and a second cancellation would end their cleanup.
