@@ -22,14 +22,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from coordinator_storage.errors import Closed, unwrapped
-from coordinator_storage.loops import (
-    Future,
-    cancel_task,
-    current_task,
-    drop_error_of_task,
-    is_cancellation,
-    on_trio,
-)
+from coordinator_storage.loops import Future, current_task, drop_error_of_task, is_cancellation, on_trio
+from coordinator_storage.postponing import tell_to_end
 
 from ..core.attempt import Attempt
 from ..core.frames import Frame
@@ -201,7 +195,7 @@ class Tasks:
             await asyncio.sleep(0)
         task: Any = asyncio.current_task()
         try:
-            await body(partial(cancel_task, task))
+            await body(partial(tell_to_end, task))
         finally:
             self._on_asyncio.discard(task)
 

@@ -196,7 +196,7 @@ class Replay:
         elif once and may_be_anothers:
             raise ReplayMismatch(
                 f"{rival.in_words} had other arguments in an earlier attempt, and may be another task's "
-                "call; give each concurrent step with once=True a name of its own"
+                "call; give each concurrent step with once=True a name of its own, and keep its arguments"
             )
         elif call.kind != "sleep" and (call.kind != "step" or rival.status not in ("waiting", "expired")):
             self._accept_change(

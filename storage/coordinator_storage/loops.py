@@ -5,9 +5,7 @@ either side may call the other's plain functions, and only *waiting* differs. Al
 waits through this module. So a call runs in its caller's task, on either loop, with no proxy between.
 
 Trio's rule for cancellation holds on both: an operation is either cancelled or done, and its caller
-learns which. Asyncio may throw `CancelledError` into a task whose operation has finished, or must
-finish, and it throws only once. Such a cancellation is caught and *postponed*: the operation returns,
-and the task is cancelled at its next await.
+learns which. On asyncio that takes `postponing.py`.
 """
 
 import asyncio
@@ -15,12 +13,13 @@ import contextvars
 import functools
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import sniffio
 import trio
 from trio.lowlevel import Abort, Task, enable_ki_protection
 
+from . import postponing
 from .errors import Closed
 
 T = TypeVar("T")
@@ -39,6 +38,12 @@ def current_task() -> Any:
     return trio.lowlevel.current_task() if on_trio() else asyncio.current_task()
 
 
+def _asyncio_task() -> asyncio.Task[Any]:
+    if (task := asyncio.current_task()) is None:
+        raise RuntimeError("the coordinator must be awaited in a trio task or an asyncio task")
+    return task
+
+
 def drop_error_of_task() -> None:
     """If the caller's task fails and nobody awaits it, keep asyncio from logging that."""
     if not on_trio() and (task := asyncio.current_task()) is not None:
@@ -51,81 +56,14 @@ def _retrieve_error(task: asyncio.Task[Any]) -> None:
         task.exception()
 
 
-# Postponed cancellation
-
-
-class _Postponed(NamedTuple):
-    error: asyncio.CancelledError
-    earlier_requests: int
-    """An `asyncio.timeout` whose block has ended withdraws its request, and the count falls to this."""
-
-
-_postponed: dict[object, _Postponed] = {}
-"""By task. An entry lasts until its task next awaits."""
-
-_awaited_by: dict[object, tuple[asyncio.Task[Any], int]] = {}
-"""By task: the one whose cancellation it was given, and that one's `earlier_requests`."""
-
-
-def _asyncio_task() -> asyncio.Task[Any]:
-    if (task := asyncio.current_task()) is None:
-        raise RuntimeError("the coordinator must be awaited in a trio task or an asyncio task")
-    return task
-
-
-def _delivered_requests(task: asyncio.Task[Any]) -> int:
-    return _postponed[task].earlier_requests if task in _postponed else task.cancelling()
-
-
-def _prevailing(kept: asyncio.CancelledError | None, new: asyncio.CancelledError) -> asyncio.CancelledError:
-    """Of two cancellations, choose the one to raise again.
-
-    An anyio scope knows its own by the message, so one that has a message prevails. The other is not lost:
-    scopes and timeouts go by the task's count to see that a cancellation besides their own still stands.
-    """
-    return new if kept is None or new.args else kept
-
-
-def _postpone(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier_requests: int) -> None:
-    if task in _postponed:
-        error = _prevailing(_postponed[task].error, error)
-    _postponed[task] = _Postponed(error, earlier_requests)
-    task.get_loop().call_soon(_deliver, task)
-
-
-def _deliver(task: asyncio.Task[Any]) -> None:
-    postponed = _postponed.pop(task, None)
-    if postponed is None or task.cancelling() <= postponed.earlier_requests:
-        return
-    if not task.done():
-        task.uncancel()
-        cancel_task(task, *postponed.error.args[:1], earlier_requests=postponed.earlier_requests)
-    elif task in _awaited_by and not task.cancelled():
-        awaiter, earlier_requests = _awaited_by[task]
-        _postpone(awaiter, postponed.error, earlier_requests)
-
-
-def cancel_task(task: asyncio.Task[Any], message: object = None, *, earlier_requests: int = 0) -> bool:
-    """Like `task.cancel`, which leaves the cancellation with the task that `task` is awaiting, if any.
-
-    That one may postpone it and then return, with no further await. The cancellation then goes back up.
-    Asyncio has no public way to tell what a task awaits. Anyio reads the same attribute.
-    """
-    awaiter = task
-    while isinstance(awaited := getattr(awaiter, "_fut_waiter", None), asyncio.Task) and not awaited.done():
-        if awaited not in _awaited_by:
-            _awaited_by[awaited] = awaiter, earlier_requests
-            awaited.add_done_callback(_awaited_by.pop)
-        awaiter, earlier_requests = awaited, 0  # Nobody withdraws a request that was handed down.
-    return task.cancel(message)
+# Cancellation
 
 
 def is_cancelled() -> bool:
     """Say whether the caller's next wait will be cancelled."""
     if on_trio():
         return trio.current_effective_deadline() <= trio.current_time()
-    task = _asyncio_task()
-    return task.cancelling() > _delivered_requests(task)
+    return postponing.is_due(_asyncio_task())
 
 
 def is_cancellation(error: BaseException) -> bool:
@@ -188,7 +126,7 @@ class Future(Generic[T]):
             await trio.lowlevel.wait_task_rescheduled(_keep_waiting if shield else self._give_up)
         else:
             task, caught = _asyncio_task(), None
-            requests = _delivered_requests(task)
+            requests = postponing.delivered_requests(task)
             while not self.done:
                 self._waiter = task.get_loop().create_future()
                 try:
@@ -196,10 +134,10 @@ class Future(Generic[T]):
                 except asyncio.CancelledError as error:
                     if not (shield or self.done):
                         raise
-                    caught = _prevailing(caught, error)
+                    caught = postponing.prevailing(caught, error)
                     requests = max(0, min(requests, task.cancelling() - 1))
             if caught is not None:
-                _postpone(task, caught, requests)
+                postponing.postpone(task, caught, requests)
         if self._error is not None:
             raise self._error
         return self._value  # type: ignore[return-value]
@@ -241,12 +179,7 @@ def checkpoint() -> Awaitable[None]:
 
 
 def checkpoint_if_cancelled() -> Awaitable[None]:
-    return trio.lowlevel.checkpoint_if_cancelled() if on_trio() else _raise_if_postponed()
-
-
-async def _raise_if_postponed() -> None:
-    if _postponed and is_cancelled():
-        raise _postponed.pop(asyncio.current_task()).error
+    return trio.lowlevel.checkpoint_if_cancelled() if on_trio() else postponing.raise_if_due()
 
 
 def shielded_checkpoint() -> Awaitable[None]:
@@ -310,8 +243,8 @@ class _Relay(asyncio.Future[None]):
         if self.cancellation is not None and self.cancellation.args == (msg,):
             return not self.done()
         error = asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg)
-        self.cancellation = _prevailing(self.cancellation, error)
-        return cancel_task(self.task, msg)
+        self.cancellation = postponing.prevailing(self.cancellation, error)
+        return postponing.cancel(self.task, msg)
 
     def finish(self, _: object = None) -> None:
         if not self.done():
@@ -332,20 +265,22 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
         relay.finish()  # The callback would wake the caller one pass of the loop later.
 
     task = _asyncio_task()
-    requests = _delivered_requests(task)
+    requests = postponing.delivered_requests(task)
     relay.task = task.get_loop().create_task(run(), name="coordinator step")
     relay.task.add_done_callback(relay.finish)
     try:
         await relay
         relay.task.result()
     except asyncio.CancelledError as error:
-        if not outcome.done:
-            if task.cancelling() > requests:
-                raise
+        if not outcome.done and task.cancelling() <= requests:
             raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
-        relay.cancellation = _prevailing(relay.cancellation, error)
+        relay.cancellation = postponing.prevailing(relay.cancellation, error)
+        if not outcome.done:
+            if relay.cancellation is error or postponing.has_yet_to_hear(task, requests):
+                raise
+            raise relay.cancellation from error
     if task.cancelling() > requests:
-        _postpone(task, relay.cancellation or asyncio.CancelledError(), requests)
+        postponing.postpone(task, relay.cancellation or asyncio.CancelledError(), requests)
     return await outcome.wait()
 
 
@@ -373,7 +308,7 @@ def runs_on_trio(fn: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, An
                 ended.set()
 
         task = _asyncio_task()
-        requests = _delivered_requests(task)
+        requests = postponing.delivered_requests(task)
         trio.lowlevel.spawn_system_task(run_in_trio, name=fn, context=contextvars.copy_context())
         try:
             await ended.wait()
@@ -382,7 +317,7 @@ def runs_on_trio(fn: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, An
             await ended.wait(shield=True)
             if not outcome.done:
                 raise
-            _postpone(task, error, requests)
+            postponing.postpone(task, error, requests)
         outcome.fail(Closed("the coordinator has stopped; use it inside its `async with` block"))
         return await outcome.wait()
 

@@ -429,6 +429,8 @@ async def test_the_handlers_own_limit_does_not_absorb_an_abort_that_a_step_caugh
 
         async with limit(kind) as strike:
             await turn.step("both", catch_both)
+        async with anyio.create_task_group() as group:  # It absorbs whatever has a scope's message.
+            group.start_soon(turn.now)
         return await turn.step("charge", asyncio.sleep, 0, "charged")
 
     assert (await run_turn(handler)).outcome == "aborted"
@@ -472,6 +474,22 @@ async def test_an_anyio_scope_absorbs_its_cancellation_after_a_steps_own_timeout
 
         with anyio.CancelScope() as scope:
             await turn.step("model", close_slowly, timeout=0.001, retries=2)
+        return "went on"
+
+    assert (await run_turn(handler)).result == "went on"
+
+
+@on_asyncio
+async def test_an_anyio_scope_absorbs_its_cancellation_though_a_timeout_ended_the_steps_cleanup():
+    async def handler(turn):
+        async def close_slowly():
+            await finish_anyway(scope.cancel)
+            strike()
+            await forever()
+
+        with anyio.CancelScope() as scope:
+            async with limit("asyncio") as strike:
+                await turn.step("model", close_slowly)
         return "went on"
 
     assert (await run_turn(handler)).result == "went on"
