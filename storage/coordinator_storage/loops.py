@@ -135,7 +135,6 @@ class Future(Generic[T]):
                     if not (shield or self.done):
                         raise
                     caught = postponing.prevailing(caught, error)
-                    requests = max(0, min(requests, task.cancelling() - 1))
             if caught is not None:
                 postponing.postpone(task, caught, requests)
         if self._error is not None:
@@ -223,7 +222,7 @@ def call(fn: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
     """Await `fn(*args)`, which cannot use up its caller's cancellation, or make one up.
 
     Trio sees to both. Asyncio keeps one count of cancellations for each task, which `TaskGroup` and
-    `timeout` read and change. So there `fn` gets a task of its own, and a rise in its caller's count can
+    `timeout` read and change. So there `fn` gets a task of its own, and a cancellation of its caller can
     only have come from outside.
     """
     return fn(*args) if on_trio() else _call_on_asyncio(fn, args)
@@ -270,17 +269,19 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
     relay.task.add_done_callback(relay.finish)
     try:
         await relay
-        relay.task.result()
-    except asyncio.CancelledError as error:
-        if not outcome.done and task.cancelling() <= requests:
-            raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
+    except asyncio.CancelledError as error:  # It came too late to be passed on.
         relay.cancellation = postponing.prevailing(relay.cancellation, error)
+    try:
         if not outcome.done:
-            if relay.cancellation is error or postponing.has_yet_to_hear(task, requests):
-                raise
-            raise relay.cancellation from error
-    if task.cancelling() > requests:
-        postponing.postpone(task, relay.cancellation or asyncio.CancelledError(), requests)
+            relay.task.result()
+    except asyncio.CancelledError as error:
+        if relay.cancellation is None:
+            raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
+        if error.args or not relay.cancellation.args or postponing.has_yet_to_hear(task, requests):
+            raise
+        raise relay.cancellation from error
+    if relay.cancellation is not None:
+        postponing.postpone(task, relay.cancellation, requests)
     return await outcome.wait()
 
 

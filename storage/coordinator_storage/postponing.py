@@ -53,6 +53,8 @@ def prevailing(kept: asyncio.CancelledError | None, new: asyncio.CancelledError)
 
 
 def postpone(task: asyncio.Task[Any], error: asyncio.CancelledError, earlier_requests: int) -> None:
+    # One that was asked for before the wait began is counted already, but was no earlier one.
+    earlier_requests = max(0, min(earlier_requests, task.cancelling() - 1))
     if has_yet_to_hear(task, earlier_requests):
         error = asyncio.CancelledError()
     elif task in _postponed:

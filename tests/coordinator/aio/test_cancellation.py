@@ -346,6 +346,19 @@ async def test_a_task_group_that_fails_in_a_step_does_not_cancel_the_handler():
 
 
 @on_asyncio
+async def test_a_cancellation_that_was_asked_for_before_a_step_began_is_no_failure_of_the_step():
+    """From Python 3.13, a task group that fails in a cancelled task asks again in this way."""
+
+    async def handler(turn):
+        asyncio.current_task().cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await turn.step("tidy", forever)
+        return "cancelled"
+
+    assert (await run_turn(handler)).result == "cancelled"
+
+
+@on_asyncio
 async def test_a_cleanup_step_does_not_see_the_handlers_cancellation_as_its_own():
     started, counts = asyncio.Event(), []
 
