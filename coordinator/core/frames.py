@@ -332,6 +332,21 @@ class Frame:
     def is_due(self, end: CallRow) -> bool:
         return end.call_id not in self._recorded or self.begun >= (end.calls_begun or 0)
 
+    def is_past_cancellation(self, name: str, digest: str, branch: object) -> bool:
+        """Say whether a call that is about to begin is one that the recorded cancellation forestalled.
+
+        A replay can run past the await where that struck. If the call began, it would take the place of a
+        call of the cleanup, and with it that one's record or its idempotency key. But on asyncio a
+        branch hears some passes later, and may have made a whole call meanwhile.
+        """
+        end = self.next_end() if self._recorded else None
+        if end is None or end.kind != "cancel" or not self.is_due(end):
+            return False
+        records = self.uses[name].records.values() if name in self.uses else ()
+        return not any(
+            it.status == "cancelled" or (branch is not None and it.digest == digest) for it in records
+        )
+
     def hand_back(self, end: CallRow) -> None:
         self.remove(end.call_id)
         self.note_position(end)

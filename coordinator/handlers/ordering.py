@@ -68,6 +68,7 @@ class Sequencer:
         self._before_end = before_end
         self._waiting: dict[str, Future[None]] = {}
         self._held = Signal()
+        self._moved_on = Signal()
         self._stirred: Future[None] | None = None
 
     # For calls
@@ -84,6 +85,13 @@ class Sequencer:
             turn = self._waiting[call_id] = Future()
             self.stir()
             await turn.wait(shield=True)
+            self._attempt.check()
+
+    async def wait_if_past_cancellation(self, name: str, digest: str, branch: object) -> None:
+        """The cancellation ends the wait, unless the caller is shielded from it."""
+        while self._frame.is_past_cancellation(name, digest, branch):
+            self.stir()
+            await self._moved_on.wait()
             self._attempt.check()
 
     @property
@@ -121,6 +129,7 @@ class Sequencer:
                 self.is_settling = True
                 await let_the_loop_settle()
                 self.is_settling = False
+                self._moved_on.notify()
             elif end is not frame.next_end():
                 continue
             elif self._held and not self._holds_calls:
@@ -170,6 +179,7 @@ class Sequencer:
         self.stir_if_running()
 
     def _release(self) -> None:
+        self._moved_on.notify()
         for call_id in list(self._waiting):
             if self._attempt.is_fenced or call_id not in self._frame.order:
                 self._waiting.pop(call_id).set()

@@ -181,8 +181,10 @@ class Recorder:
                 "and its turn may do nothing more"
             )
         name = check_name(name, f"the name of a {kind}", self.engine.settings.limits)
-        branch = None if task is caller.task else task
-        call = self.replay.begin(frame, kind, name, digest(arguments), branch=branch, unseen=unseen)
+        branch, digested = None if task is caller.task else task, digest(arguments)
+        if frame.is_concurrent and frame.is_catching_up:
+            await self._sequencer(frame).wait_if_past_cancellation(name, digested, branch)
+        call = self.replay.begin(frame, kind, name, digested, branch=branch, unseen=unseen)
         if branch is not None and not on_trio():
             self._branches[call] = task, task.cancelling()
         try:

@@ -187,6 +187,41 @@ async def test_a_cleanup_steps_change_to_the_state_does_not_come_before_the_canc
     assert seen == ["released", "released"]
 
 
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("first_word", ["starting", "stopping"])
+async def test_a_replay_that_runs_past_the_cancellation_leaves_the_cleanups_step_alone(
+    restarting, first_word, is_recorded
+):
+    gates, keys = Gates(), []
+
+    async def chat(turn):
+        async def notify(word):
+            keys.append((word, turn.idempotency_key))
+            if not is_recorded:
+                await gates.stop_at("cleanup")
+
+        try:
+            await gates.stop_at("think")
+            await turn.step("notify", notify, first_word)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await turn.step("notify", notify, "stopping")
+                await gates.stop_at("cleanup")
+
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("think")
+        await hub.abort(receipt.submission_id)
+        await gates.reached("cleanup")
+        await hub.session("chat", "bob").send("A commit makes the cancellation durable.", delay=DAY)
+    gates.open("think")
+    gates.open("cleanup")
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    assert keys == [("stopping", keys[0][1])] * (1 if is_recorded else 2)
+
+
 def one_after_the_other(gates, own=None, **options):
     """Two branches take turns, as behind a lock, and the restart changes which goes first.
 
