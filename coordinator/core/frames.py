@@ -336,15 +336,19 @@ class Frame:
         """Say whether a call that is about to begin is one that the recorded cancellation forestalled.
 
         A replay can run past the await where that struck. If the call began, it would take the place of a
-        call of the cleanup, and with it that one's record or its idempotency key. But on asyncio a
-        branch hears some passes later, and may have made a whole call meanwhile.
+        call of the cleanup, and with it that one's record or its idempotency key.
+
+        The count of calls is no proof, since a branch may have run ahead. So a record can show otherwise: one
+        from before the cancellation, one that was cancelled, or a branch's own, as on asyncio it hears later.
         """
         end = self.next_end() if self._recorded else None
         if end is None or end.kind != "cancel" or not self.is_due(end):
             return False
-        records = self.uses[name].records.values() if name in self.uses else ()
         return not any(
-            it.status == "cancelled" or (branch is not None and it.digest == digest) for it in records
+            (record.calls_begun or 0) <= (end.calls_begun or 0)
+            or record.status == "cancelled"
+            or (branch is not None and record.digest == digest)
+            for record in (self.uses[name].records.values() if name in self.uses else ())
         )
 
     def hand_back(self, end: CallRow) -> None:

@@ -175,15 +175,15 @@ class Recorder:
         if not self.engine.tasks.is_own_thread:
             raise wrong_thread()
         task, frame = current_task(), caller.frame
+        name = check_name(name, f"the name of a {kind}", self.engine.settings.limits)
+        branch, digested = None if task is caller.task else task, digest(arguments)
+        if frame.is_concurrent and frame.is_catching_up:
+            await self._sequencer(frame).wait_if_past_cancellation(name, digested, branch)
         if self._is_closed and not on_trio():
             raise StaleAttempt(
                 f"the handler of submission {attempt.row.submission_id!r} has ended, "
                 "and its turn may do nothing more"
             )
-        name = check_name(name, f"the name of a {kind}", self.engine.settings.limits)
-        branch, digested = None if task is caller.task else task, digest(arguments)
-        if frame.is_concurrent and frame.is_catching_up:
-            await self._sequencer(frame).wait_if_past_cancellation(name, digested, branch)
         call = self.replay.begin(frame, kind, name, digested, branch=branch, unseen=unseen)
         if branch is not None and not on_trio():
             self._branches[call] = task, task.cancelling()

@@ -222,6 +222,39 @@ async def test_a_replay_that_runs_past_the_cancellation_leaves_the_cleanups_step
     assert keys == [("stopping", keys[0][1])] * (1 if is_recorded else 2)
 
 
+@pytest.mark.virtual_time
+async def test_a_branch_that_runs_ahead_in_a_cleanup_replay_does_not_cut_the_handler_short(restarting):
+    gates, released = Gates(), {}
+
+    async def chat(turn):
+        async def prefetch():
+            await gates.stop_at("semaphore")
+            await turn.step("prefetch", value_of, None)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(prefetch)
+            await turn.step("quote", value_of, 1)
+            seat = await turn.step("reserve", value_of, "12A")
+            try:
+                await gates.stop_at("think")
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await turn.step("log", value_of, None)
+                    await gates.stop_at("cleanup")
+                    released[turn.attempt] = seat
+
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("think")
+        await hub.abort(receipt.submission_id)
+        await gates.reached("cleanup")
+    gates.open("semaphore")
+    gates.open("cleanup")
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    assert released.get(2) == "12A"
+
+
 def one_after_the_other(gates, own=None, **options):
     """Two branches take turns, as behind a lock, and the restart changes which goes first.
 
