@@ -192,8 +192,9 @@ class Recorder:
                 self._sequencer(frame).note_begin()
             if not self.replay.claim_own(call):
                 await self._claim_despite_rival(call, once, due_at, in_format_1)
-            if call.earlier is not None:
-                call.adopt(await self.read(call.row.call_id))
+            if (earlier := call.earlier) is not None:
+                # A read postpones cancellation, and on asyncio two that struck in turn would become one.
+                call.adopt(earlier if earlier.status == "cancelled" else await self.read(call.row.call_id))
             try:
                 if await self._is_yet_to_run(call):
                     await perform(call)
@@ -247,6 +248,7 @@ class Recorder:
             await never.wait()
         await self._sequencer(call.frame).wait_until_caught_up()
         await sleep(LEAST_PATIENCE_SECONDS + 2 * (row.elapsed_ms or 0) / 1000)
+        call.adopt(await self.read(row.call_id))
         await let_the_loop_settle()
         await checkpoint_if_cancelled()
         call.start_over()

@@ -63,6 +63,10 @@ def test_a_backlog_that_the_bare_store_has_filled_is_no_failure():
     assert built_in().check(1250100).submissions
 
 
+def test_two_cancellations_of_a_branch_do_not_become_one_while_a_replay_reads_its_record():
+    assert built_in(["Replays"]).check(3063779).submissions
+
+
 @pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
 def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
     assert built_in(["Replays"]).check(seed).submissions
