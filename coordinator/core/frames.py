@@ -147,7 +147,7 @@ class Call(Activity):
         self.earlier = self.uses.claim(use)
         self.is_stored = self.earlier is not None
         self.ordinal = self.frame.ordinal_for(self)
-        if self.earlier is not None and self.frame.is_concurrent:
+        if self.earlier is not None:
             self.frame.put_first_if_unplaced(self.earlier)
 
     def adopt(self, stored: CallRow) -> None:
@@ -317,8 +317,8 @@ class Frame:
         self.order[end.call_id] = end
 
     def put_first_if_unplaced(self, record: CallRow) -> None:
-        """An end with no position came before the frame was concurrent, and so before all that have one."""
-        if record.has_ended and record.position is None and record.status != "cancelled":
+        """An end outside the order came before the frame was concurrent, and so before all that are in it."""
+        if record.has_ended and record.call_id not in self.order and record.status != "cancelled":
             self.order[record.call_id] = record
             self.order.move_to_end(record.call_id, last=False)
 
@@ -356,7 +356,7 @@ class Frame:
         self.note_position(end)
 
     def note_position(self, end: CallRow) -> None:
-        self.last_position = end.position or self.last_position
+        self.last_position = max(self.last_position, end.position or 0)
 
     def become_concurrent(self) -> None:
         self.is_concurrent = True

@@ -289,8 +289,7 @@ class Recorder:
                 self.note_lazy_write()
                 again = replace(row, calls_begun=sequencer.begun_unprompted)
                 self.engine.post(row.session_key, _if_owner, self.attempt, _store_again, (again,))
-        else:  # If the frame becomes concurrent, a replay finds this wait among its ends.
-            call.frame.note_position(row)
+        call.frame.note_position(row)  # Once the frame is concurrent, a replay finds any wait among its ends.
         if earlier is not None:
             self.restore_state(earlier, call.outer)
 

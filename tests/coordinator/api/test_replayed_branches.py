@@ -72,6 +72,35 @@ async def test_a_concurrent_steps_change_to_the_state_does_not_come_before_an_ea
     assert await twice(chat, gates) == "finished"
 
 
+async def test_a_wait_keeps_its_place_if_the_first_branch_comes_only_in_a_later_attempt(restarting):
+    gates = Gates()
+
+    async def chat(turn):
+        async def finish():
+            turn.state["stage"] = "finished"
+
+        async with anyio.create_task_group() as group:
+            if turn.attempt > 1:
+                group.start_soon(turn.step, "slow", gates.stop_at, "slow")
+            await turn.sleep("nap", 0.001)
+            turn.state["stage"] = "begun"
+            await gates.stop_at("first")
+            await turn.step("finish", finish)
+            await gates.stop_at("second")
+        return turn.state["stage"]
+
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("first")
+    gates.open("first")
+    async with restarting(chat):
+        await gates.reached("second")
+    gates.open("second")
+    gates.open("slow")
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).result == "finished"
+
+
 async def test_the_change_of_a_step_that_is_cut_short_is_not_recorded_with_the_step_beside_it(twice):
     gates = Gates()
 
