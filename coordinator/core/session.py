@@ -304,9 +304,8 @@ class SessionState:
         if attempt is not None and attempt.replay.is_in_flight(wait.call_id):
             self.record(tx, attempt, wait)
         else:
-            if (
-                status != "cancelled"
-            ):  # With no handler to ask, the other waits tell how many calls had begun.
+            if status != "cancelled":
+                # With no handler to ask, the other waits tell how many calls had begun.
                 beside = [it.calls_begun for it in (wait, *self._waits.values()) if it.place == wait.place]
                 wait.position = self.shared.sequence.next(tx)
                 wait.calls_begun = max(filter(None, beside), default=None)
@@ -314,9 +313,14 @@ class SessionState:
                 attempt.replay.note_end(wait)
             tx.put(CALLS, wait)
         self.mark_woken(tx)
-        tx.after(partial(self.shared.timers.cancel, wait.call_id))
+        tx.after(partial(self._drop_timer, wait.call_id))
         if attempt is not None and status != "cancelled":
             attempt.end_wait(wait)
+
+    def _drop_timer(self, call_id: str) -> None:
+        """A step's backoffs share an id, and a replay can open the next before this end is durable."""
+        if call_id not in self._waits:
+            self.shared.timers.cancel(call_id)
 
     def mark_woken(self, tx: Transaction) -> None:
         """Store that a parked turn has work again. Its clock stands still until it has a slot."""

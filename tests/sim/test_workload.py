@@ -67,6 +67,10 @@ def test_two_cancellations_of_a_branch_do_not_become_one_while_a_replay_reads_it
     assert built_in(["Replays"]).check(3063779).submissions
 
 
+def test_the_commit_that_ends_a_backoff_leaves_the_next_ones_timer_alone():
+    assert built_in(["Replays"]).check(3069639).submissions
+
+
 @pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
 def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
     assert built_in(["Replays"]).check(seed).submissions
