@@ -71,6 +71,10 @@ def test_the_commit_that_ends_a_backoff_leaves_the_next_ones_timer_alone():
     assert built_in(["Replays"]).check(3069639).submissions
 
 
+def test_a_post_that_was_stored_and_never_returned_may_arrive_before_later_ones():
+    assert built_in(["Replays"]).check(3088164).submissions
+
+
 @pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
 def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
     assert built_in(["Replays"]).check(seed).submissions

@@ -301,6 +301,7 @@ class Interpreter:
         if node.kind == "call":
             completion = await self._turn.call(node.id, Subtask("only", CHILD, call.key))
             return completion.outcome, completion.results["only"].result
+        self._log.first_posts.setdefault(call.key, call)
         return await self._turn.post(node.id, call.key)
 
     # Steps

@@ -109,6 +109,8 @@ class Log:
     """Those that ended in a living attempt."""
     sleeps: list[Call] = attrs.field(factory=list)
     """All that began in one."""
+    first_posts: dict[str, Call] = attrs.field(factory=dict)
+    """By key, even if a crash kept it from returning."""
     executions: list[Execution] = attrs.field(factory=list)
     due_ms: dict[str, int] = attrs.field(factory=dict)
     moment: int = 0

@@ -229,7 +229,6 @@ class Oracle:
                 yield ITEMS, f"{key} was sent as {len(ids)} items"
         arrivals = {key: position for position, key in enumerate(items)}
         posts = [c for c in self._log.calls if isinstance(c.node, Simple) and c.node.kind == "post"]
-        first_made = {call.key: call for call in reversed(posts)}
         for call in posts:
             is_sent = call.outcome is not None and call.outcome.kind == "returned"
             if is_sent != (call.key in items) and (is_sent or call.run in self._standing):
@@ -238,7 +237,7 @@ class Oracle:
             for later in posts if is_sent and fact else ():
                 is_after = later.attempt is call.attempt and fact is not None and later.moment > fact.moment
                 # A step that was cut short keeps its posts, however late its function runs again.
-                is_after &= later.run is call.run or first_made[later.key] is later
+                is_after &= later.run is call.run or self._log.first_posts[later.key] is later
                 if is_after and arrivals.get(later.key, len(items)) < arrivals.get(call.key, -1):
                     yield ITEMS, f"{later.key} was posted after {call.key}, and arrived before it"
 
