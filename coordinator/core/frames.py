@@ -308,7 +308,7 @@ class Frame:
 
     def follow(self, records: Iterable[CallRow]) -> None:
         """Hand back these ends of earlier attempts, before any other."""
-        for record in sorted(records, key=lambda record: record.position or 0):
+        for record in sorted(records, key=lambda record: (record.position or 0, record.kind == "cancel")):
             self.order[record.call_id] = record
             self._recorded[record.call_id] = None
 

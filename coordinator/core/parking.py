@@ -55,7 +55,7 @@ def store_interruption(session: SessionState, tx: Transaction, attempt: Attempt)
         session.submissions.pause(tx, row, "woken" if row.pause_reason else "stopped", attempt.ms_left)
     elif mark is not None:  # If the process dies in the handler's cleanup, its replay is cancelled here too.
         attempt.note_write(tx)
-        mark.created_at, mark.position = tx.now, session.shared.sequence.next(tx)
+        mark.created_at = tx.now
         tx.put(CALLS, mark)
         if attempt.cancel_reason == "timed_out":
             session.submissions.pause(tx, row, row.pause_reason, 0)

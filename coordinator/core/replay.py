@@ -271,6 +271,8 @@ class Replay:
         id = call_id(self._submission_id, path)
         self.cancellation = CallRow(self._submission_id, id, self._session_key, path, "cancel", "")
         self._measure(self.root, self.cancellation)
+        # It comes straight after the last end that the handler has seen, and so ahead of any on their way.
+        self.cancellation.position = self.root.last_position
         return self.cancellation
 
 

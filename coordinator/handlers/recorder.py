@@ -380,14 +380,8 @@ class Recorder:
             self.state.apply(changes, within, sizes[0] if sizes and self.attempt.retried else None)
 
     def _restore_state_before(self, frame: Frame, steps: deque[tuple[int, CallRow]], end: CallRow) -> None:
-        """A step's changes were in place before its end, and the ends ahead of it, were handed back.
-
-        A cancellation gets its position only after the handler has heard of it, so a step of the cleanup
-        cannot note that it came later. That step is known by its not having begun.
-        """
+        """A step's changes were in place before its end, and the ends ahead of it, were handed back."""
         while steps and steps[0][0] < (end.position or 0):
-            if end.kind == "cancel" and not self.replay.is_in_flight(steps[0][1].call_id):
-                return
             self.restore_state(steps.popleft()[1], frame.step)
 
     # Order

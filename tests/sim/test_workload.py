@@ -75,6 +75,10 @@ def test_a_post_that_was_stored_and_never_returned_may_arrive_before_later_ones(
     assert built_in(["Replays"]).check(3088164).submissions
 
 
+def test_a_result_that_was_on_its_way_when_the_abort_came_is_replayed_after_the_abort():
+    assert built_in(["Replays"]).check(3090445).submissions
+
+
 @pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
 def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
     assert built_in(["Replays"]).check(seed).submissions

@@ -48,7 +48,10 @@ class CallRow(Row):
     """
     result: str | None = None
     position: int | None = None
-    """It orders the ends of waits, and of the calls of a place where several tasks make them."""
+    """It orders the ends of waits, and of the calls of a place where several tasks make them.
+
+    A `cancel` has the position of the last end that the handler had seen, and comes straight after that.
+    """
     calls_begun: int | None = None
     """In such a place, how many calls had begun there."""
     elapsed_ms: int | None = None

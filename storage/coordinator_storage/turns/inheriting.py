@@ -75,7 +75,8 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
     ends: dict[str, float] = {}
     for row in rows:
         if row.kind == "cancel" or (row.path in reopened and row.has_ended and row.status != "cancelled"):
-            ends[row.place] = min(ends.get(row.place, math.inf), row.position or 0)
+            position = (row.position or 0) + (row.kind == "cancel")
+            ends[row.place] = min(ends.get(row.place, math.inf), position)
     return ends
 
 

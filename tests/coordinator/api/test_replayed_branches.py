@@ -284,6 +284,33 @@ async def test_a_branch_that_runs_ahead_in_a_cleanup_replay_does_not_cut_the_han
     assert released.get(2) == "12A"
 
 
+async def test_the_last_end_before_an_abort_keeps_its_place_in_a_retry(open_hub):
+    gates, orders = Gates(), []
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def first():
+            await anyio.sleep(MOMENT if gates.arrivals else 0)
+            order.append(await turn.step("first", value_of, "first"))
+
+        async def second():
+            await turn.step("second", until, lambda: len(order))
+            order.append("second")
+
+        await gather(first, second)
+        await gates.stop_at()
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached()
+        await hub.abort(receipt.submission_id)
+        await hub.wait(receipt.submission_id)
+        gates.open()
+        await hub.wait((await hub.retry(receipt.submission_id)).submission_id)
+    assert orders == [["first", "second"]] * 2
+
+
 def one_after_the_other(gates, own=None, **options):
     """Two branches take turns, as behind a lock, and the restart changes which goes first.
 
