@@ -16,6 +16,7 @@ def post(log, key, run, attempt):
     run.facts[key, "ended as"] = Fact("returned", log.moment + 1, is_durable=True)
     node, outcome = Simple(key, "post"), Outcome("returned")
     log.calls.append(Call(key, node, run, attempt, log.moment, (), True, 0.0, 0, outcome=outcome))
+    log.first_posts.setdefault(key, log.calls[-1])
 
 
 @pytest.mark.parametrize("is_replayed", [True, False])

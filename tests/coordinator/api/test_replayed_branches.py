@@ -299,7 +299,11 @@ async def test_the_last_end_before_an_abort_keeps_its_place_in_a_retry(open_hub)
             order.append("second")
 
         await gather(first, second)
-        await gates.stop_at()
+        try:
+            await gates.stop_at()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await turn.step("cleanup", value_of, None)
 
     async with open_hub(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
