@@ -188,6 +188,19 @@ async def test_a_change_through_a_reference_is_the_steps_although_others_asked_m
     assert await twice(chat, gates) == {"a": ["a"], "b": ["b"]}
 
 
+async def restart_in_cleanup(restarting, chat, gates, *also_open):
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("think")
+        await hub.abort(receipt.submission_id)
+        await gates.reached("cleanup")
+        await hub.session("chat", "bob").send("A commit makes the cancellation durable.", delay=DAY)
+    for name in "cleanup", *also_open:
+        gates.open(name)
+    async with restarting(chat) as hub:
+        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+
+
 @pytest.mark.virtual_time
 async def test_a_cleanup_steps_change_to_the_state_does_not_come_before_the_cancellation(restarting):
     gates, seen = Gates(), []
@@ -205,14 +218,7 @@ async def test_a_cleanup_steps_change_to_the_state_does_not_come_before_the_canc
                 seen.append(turn.state["seat"])
                 await gates.stop_at("cleanup")
 
-    async with restarting(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await gates.reached("think")
-        await hub.abort(receipt.submission_id)
-        await gates.reached("cleanup")
-    gates.open("cleanup")
-    async with restarting(chat) as hub:
-        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    await restart_in_cleanup(restarting, chat, gates)
     assert seen == ["released", "released"]
 
 
@@ -238,16 +244,7 @@ async def test_a_replay_that_runs_past_the_cancellation_leaves_the_cleanups_step
                 await turn.step("notify", notify, "stopping")
                 await gates.stop_at("cleanup")
 
-    async with restarting(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await gates.reached("think")
-        await hub.abort(receipt.submission_id)
-        await gates.reached("cleanup")
-        await hub.session("chat", "bob").send("A commit makes the cancellation durable.", delay=DAY)
-    gates.open("think")
-    gates.open("cleanup")
-    async with restarting(chat) as hub:
-        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    await restart_in_cleanup(restarting, chat, gates, "think")
     assert keys == [("stopping", keys[0][1])] * (1 if is_recorded else 2)
 
 
@@ -272,15 +269,7 @@ async def test_a_branch_that_runs_ahead_in_a_cleanup_replay_does_not_cut_the_han
                     await gates.stop_at("cleanup")
                     released[turn.attempt] = seat
 
-    async with restarting(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await gates.reached("think")
-        await hub.abort(receipt.submission_id)
-        await gates.reached("cleanup")
-    gates.open("semaphore")
-    gates.open("cleanup")
-    async with restarting(chat) as hub:
-        assert (await hub.wait(receipt.submission_id)).outcome == "aborted"
+    await restart_in_cleanup(restarting, chat, gates, "semaphore")
     assert released.get(2) == "12A"
 
 
