@@ -50,14 +50,10 @@ async def _wait_for_rest(attempt: Attempt) -> None:
 
 
 class Sequencer:
-    """`before_end(end)` is called just before each end is handed back."""
+    """`before_end(position)` is called just before each end is handed back."""
 
     def __init__(
-        self,
-        attempt: Attempt,
-        frame: Frame,
-        environment: Environment,
-        before_end: Callable[[CallRow], object],
+        self, attempt: Attempt, frame: Frame, environment: Environment, before_end: Callable[[int], object]
     ) -> None:
         self.is_settling = False
         self.begun_unprompted = 0
@@ -147,7 +143,7 @@ class Sequencer:
         frame = self._frame
         if not frame.is_due(end) or not (end.kind == "cancel" or end.call_id in self._waiting):
             return False
-        self._before_end(end)
+        self._before_end(end.position or 0)
         frame.hand_back(end)
         if end.kind == "cancel":
             self._attempt.tell("timed_out" if end.name == "timed_out" else "aborted")

@@ -379,9 +379,9 @@ class Recorder:
             (_, changes, *sizes), outline.state = loads(outline.state), None
             self.state.apply(changes, within, sizes[0] if sizes and self.attempt.retried else None)
 
-    def _restore_state_before(self, frame: Frame, steps: deque[tuple[int, CallRow]], end: CallRow) -> None:
+    def _restore_state_before(self, frame: Frame, steps: deque[tuple[int, CallRow]], position: int) -> None:
         """A step's changes were in place before its end, and the ends ahead of it, were handed back."""
-        while steps and steps[0][0] < (end.position or 0):
+        while steps and steps[0][0] < position:
             self.restore_state(steps.popleft()[1], frame.step)
 
     # Order

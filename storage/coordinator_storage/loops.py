@@ -277,9 +277,10 @@ async def _call_on_asyncio(fn: Callable[..., Awaitable[T]], args: tuple[object, 
     except asyncio.CancelledError as error:
         if relay.cancellation is None:
             raise RuntimeError("it raised CancelledError, though nothing had cancelled it") from error
-        if error.args or not relay.cancellation.args or postponing.has_yet_to_hear(task, requests):
+        chosen = postponing.prevailing(relay.cancellation, error)
+        if chosen is error or postponing.has_yet_to_hear(task, requests):
             raise
-        raise relay.cancellation from error
+        raise chosen from error
     if relay.cancellation is not None:
         postponing.postpone(task, relay.cancellation, requests)
     return await outcome.wait()
