@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import attrs
+import trio
 
 from coordinator import Entry, Receipt, ReplayMismatch, Settlement, Turn
-from coordinator_storage.loops import Future, is_cancellation, is_cancelled, on_trio
+from coordinator_storage.loops import Future, is_cancellation, on_trio
 
 from .arguments import WatchedTurn
 from .machine import Boot, Machine, current_boot, current_lane, is_alive
@@ -65,6 +66,13 @@ def _mismatch_behind(error: BaseException | None) -> ReplayMismatch | None:
             seen.add(id(error))
             pending += [error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())]
     return None
+
+
+def _is_cancelled(attempt: Attempt) -> bool:
+    """Say whether the caller was cancelled. On asyncio, code that caught that may have withdrawn it."""
+    if on_trio():
+        return trio.current_effective_deadline() <= trio.current_time()
+    return bool(attempt.turn.cancel_reason)
 
 
 class Witness:
@@ -205,8 +213,7 @@ class Witness:
         cause = f" {type(error).__name__}" if ending == "raised" else ""
         what = "stale attempt ends" if attempt.is_superseded else ATTEMPT_ENDS
         self._machine.trace.add(lane, what, attempt.submission_id, f"#{attempt.number} {ending}{cause}")
-        # On asyncio, code that has caught a cancellation may have withdrawn it.
-        if attempt.is_superseded and not (is_cancelled() if on_trio() else attempt.turn.cancel_reason):
+        if attempt.is_superseded and not _is_cancelled(attempt):
             self._machine.fail(
                 "no overlap",
                 f"in {lane} an attempt began while that at {attempt.submission_id} ran on, never cancelled",

@@ -59,13 +59,6 @@ def _retrieve_error(task: asyncio.Task[Any]) -> None:
 # Cancellation
 
 
-def is_cancelled() -> bool:
-    """Say whether the caller's next wait will be cancelled."""
-    if on_trio():
-        return trio.current_effective_deadline() <= trio.current_time()
-    return postponing.is_due(_asyncio_task())
-
-
 def is_cancellation(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(is_cancellation_itself) is not None

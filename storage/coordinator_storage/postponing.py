@@ -29,12 +29,12 @@ def delivered_requests(task: asyncio.Task[Any]) -> int:
     return _postponed[task].earlier_requests if task in _postponed else task.cancelling()
 
 
-def is_due(task: asyncio.Task[Any]) -> bool:
+def _is_due(task: asyncio.Task[Any]) -> bool:
     return task in _postponed and task.cancelling() > _postponed[task].earlier_requests
 
 
 async def raise_if_due() -> None:
-    if _postponed and (task := asyncio.current_task()) is not None and is_due(task):
+    if _postponed and (task := asyncio.current_task()) is not None and _is_due(task):
         raise _postponed.pop(task).error
 
 
