@@ -1,5 +1,6 @@
 """Concurrent calls come back from a restart in their order, and with the state that they had."""
 
+import asyncio
 from functools import partial
 
 import anyio
@@ -271,6 +272,65 @@ async def test_a_branch_that_runs_ahead_in_a_cleanup_replay_does_not_cut_the_han
 
     await restart_in_cleanup(restarting, chat, gates, "semaphore")
     assert released.get(2) == "12A"
+
+
+@pytest.fixture
+def check_cleanup_replay(open_hub, crash_image, caplog):
+    """Abort `work(turn, gates)`, and kill it in its cleanup. The replay must finish that without a stall."""
+
+    async def check(work):
+        gates, finished = Gates(), []
+
+        async def chat(turn):
+            try:
+                await work(turn, gates)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await turn.step("log", value_of, None)
+                    await gates.stop_at("cleanup")
+                    await turn.step("release", value_of, None)
+                    finished.append(turn.attempt)
+
+        async with open_hub(chat) as hub:
+            receipt = await hub.session("chat", "alice").send("go")
+            await gates.reached("think")
+            await hub.abort(receipt.submission_id)
+            gates.open("think")
+            await gates.reached("cleanup")
+            await hub.session("chat", "bob").send("A commit makes the cancellation durable.", delay=DAY)
+            image = await crash_image(hub)
+            gates.open("cleanup")
+            await hub.wait(receipt.submission_id)
+        async with open_hub(chat, database=image) as hub:
+            await hub.wait(receipt.submission_id)
+        assert finished == [1, 2]
+        assert "has not come to" not in caplog.text
+
+    return check
+
+
+async def test_a_cleanup_replay_makes_a_call_that_began_after_the_abort(check_cleanup_replay):
+    async def work(turn, gates):
+        with anyio.CancelScope(shield=True):
+            await gates.stop_at("think")
+        await turn.step("next", value_of, 1)
+
+    await check_cleanup_replay(work)
+
+
+@pytest.mark.parametrize("loop", ["asyncio"])
+async def test_a_cleanup_replay_makes_the_call_of_a_branch_that_heard_of_the_abort_late(check_cleanup_replay):
+    async def work(turn, gates, depth=3):
+        if depth:  # Each group takes a pass of the loop to hand a cancellation on.
+            async with asyncio.TaskGroup() as group:
+                group.create_task(work(turn, gates, depth - 1))
+        gates.arrivals.append("think")
+        while turn.attempt == 1 and not turn.cancel_reason:
+            await asyncio.sleep(0)
+        await turn.now()
+        await asyncio.sleep(DAY)
+
+    await check_cleanup_replay(work)
 
 
 async def test_the_last_end_before_an_abort_keeps_its_place_in_a_retry(open_hub):
