@@ -15,12 +15,14 @@ each end gets a position, and results are handed back by position, in the first 
 Each also notes how many calls had begun, because the winner of a race must not return before the loser
 has entered the `try` block that its cancellation is about to leave.
 
-Rows of format 1 have no position, so each goes first as soon as it is asked for.
+Rows of format 1 have no position, so each goes first as soon as it is asked for. A retry may never ask
+for an end that came after the failure, so such a *late* end takes its position only once it does.
 """
 
 from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
+from heapq import heappop, heappush
 
 import attrs
 
@@ -148,7 +150,7 @@ class Call(Activity):
         self.is_stored = self.earlier is not None
         self.ordinal = self.frame.ordinal_for(self)
         if self.earlier is not None:
-            self.frame.put_first_if_unplaced(self.earlier)
+            self.frame.place(self.earlier)
 
     def adopt(self, stored: CallRow) -> None:
         """Go on from its row as the session has it. What is yet to run takes its present arguments."""
@@ -206,7 +208,7 @@ class Frame:
     """The handler, or one try of `step`."""
 
     __slots__ = (
-        *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position"),
+        *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
     )
 
@@ -219,7 +221,9 @@ class Frame:
         self.order: OrderedDict[str, CallRow] = OrderedDict()
         """The ends that are not yet handed back. Those of earlier attempts come first."""
         self.last_position = 0
-        """That of the last end that was handed back."""
+        """The highest that was handed back."""
+        self._late: list[tuple[int, str]] = []
+        """A heap of the late ends in `order`, by position. It may also hold some that have left."""
         self._recorded: dict[str, None] = {}
         self._counts: dict[tuple[str, str | None], int] = {}
         self._in_flight: dict[tuple[str, str], tuple[object, int]] = {}
@@ -236,7 +240,7 @@ class Frame:
         self._ordinals = {(record.name, record.digest, record.ordinal) for record in records}
         self.is_concurrent = any(record.calls_begun is not None for record in records)
         if self.is_concurrent:
-            self.follow(record for record in records if record.position is not None and record.has_ended)
+            self.follow(it for it in records if it.position is not None and it.has_ended and not it.is_late)
             self._own_until = _last_lone_call([record for record in records if record.kind != "cancel"])
 
     def begin(self, kind: CallKind, name: str, digest: str, branch: object, unseen: object) -> Call:
@@ -316,10 +320,14 @@ class Frame:
         self.remove(end.call_id)
         self.order[end.call_id] = end
 
-    def put_first_if_unplaced(self, record: CallRow) -> None:
-        """An end outside the order came before the frame was concurrent, and so before all that are in it."""
-        if record.has_ended and record.call_id not in self.order and record.status != "cancelled":
-            self.order[record.call_id] = record
+    def place(self, record: CallRow) -> None:
+        """Give an end that was just asked for its place in the order, if it has none."""
+        if not record.has_ended or record.call_id in self.order or record.status == "cancelled":
+            return
+        self.order[record.call_id] = record
+        if record.is_late:
+            heappush(self._late, (record.position or 0, record.call_id))
+        else:  # It came before the frame was concurrent, and so before all the others.
             self.order.move_to_end(record.call_id, last=False)
 
     @property
@@ -327,7 +335,10 @@ class Frame:
         return bool(self._recorded)
 
     def next_end(self) -> CallRow | None:
-        return next(iter(self.order.values()), None)
+        first, late = next(iter(self.order.values()), None), self._late
+        while late and late[0][1] not in self.order:
+            heappop(late)
+        return self.order[late[0][1]] if first and late and late[0][0] <= (first.position or 0) else first
 
     def is_due(self, end: CallRow) -> bool:
         return end.call_id not in self._recorded or self.begun >= (end.calls_begun or 0)

@@ -53,7 +53,7 @@ class CallRow(Row):
     A `cancel` has the position of the last end that the handler had seen, and comes straight after that.
     """
     calls_begun: int | None = None
-    """In such a place, how many calls had begun there."""
+    """In such a place, how many calls had begun there, or 0 if the end `is_late`."""
     elapsed_ms: int | None = None
     """How long the handler, or the try of the step around the call, had been running."""
     is_shared: int | None = None
@@ -80,6 +80,11 @@ class CallRow(Row):
         if self.status == "expired":
             return self.kind != "step"
         return self.status not in ("running", "started", "waiting")
+
+    @property
+    def is_late(self) -> bool:
+        """Whether a retry inherited it from after the failure. Any other call counts itself as begun."""
+        return self.calls_begun == 0 and self.kind != "cancel"
 
     @property
     def last_error(self) -> str | None:

@@ -11,8 +11,8 @@ its own run and by the record of that later one.
 A subtask that had completed when its parent was aborted has dealt with its failures, so they all stand.
 
 Ends are handed back in their first order, and no unfinished call starts until all have been. But what came
-after the failure, such as cleanup, will not be asked for before the failed step has run. So those ends lose
-their place in the order.
+after the failure, such as cleanup, may not be asked for before the failed step has run. So those ends are
+marked as late: they keep their positions, but nothing waits for them.
 """
 
 import math
@@ -127,10 +127,9 @@ def inherit(
         new = _reopen(row) if row.path in reopened else replace(row)
         if row.path not in reopened and row.path not in dealt_with and is_interrupted(row):
             new.status, new.result, new.position = "interrupted", None, None
-        if (new.position or math.inf) >= order_ends_at.get(
-            row.place, math.inf
-        ) and row.place in order_ends_at:
-            new.position = new.calls_begun = None
+        if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
+            is_ordered = new.position is not None and new.calls_begun is not None
+            new.position, new.calls_begun = (new.position, 0) if is_ordered else (None, None)
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)
