@@ -139,6 +139,7 @@ class Call(Activity):
     earlier: CallRow | None = None
     """The outline of the record that an earlier attempt left."""
     is_stored: bool = False
+    has_started: bool = False
 
     def claim(self, use: int, submission_id: str, session_key: str) -> None:
         """Take that use of its name, with its record if it has one."""
@@ -167,15 +168,24 @@ class Call(Activity):
         row.is_shared = 1 if self.uses.is_shared else 0 if self.serial is None else None
         row.ordinal, self.is_stored = self.ordinal, True
 
-    def has_lost_again(self, end: CallRow) -> bool:
-        """Say whether a retry reopened it, and an inherited end has had it cancelled before it could start.
+    def start(self) -> None:
+        self.has_started = True
+        if self.row.is_late:
+            self.row.position = self.row.calls_begun = None
 
-        Then its end takes no place in the order. It would come after the other inherited ends, which the
-        handler cannot ask for until it has left this race. A reopened record is running but has no time.
+    def note_cancellation(self) -> None:
+        if self.earlier is not None and self.earlier.is_late and not self.has_started:
+            self.frame.place_late(self.earlier)
+
+    def has_lost_again(self, end: CallRow) -> bool:
+        """Say whether a retry reopened it, and it was cancelled before it could start.
+
+        Then its end keeps the position that it had, if any. A new one would come after the other inherited
+        ends, which the handler cannot ask for until it has left this race. A reopened record has no time.
         """
         if (earlier := self.earlier) is None or end.status != "cancelled":
             return False
-        return earlier.status == "running" and earlier.elapsed_ms is None and self.frame.is_catching_up
+        return earlier.status == "running" and earlier.elapsed_ms is None and not self.has_started
 
     @property
     def once_key(self) -> str:
@@ -324,21 +334,28 @@ class Frame:
         """Give an end that was just asked for its place in the order, if it has none."""
         if not record.has_ended or record.call_id in self.order or record.status == "cancelled":
             return
-        self.order[record.call_id] = record
         if record.is_late:
-            heappush(self._late, (record.position or 0, record.call_id))
+            self.place_late(record)
         else:  # It came before the frame was concurrent, and so before all the others.
+            self.order[record.call_id] = record
             self.order.move_to_end(record.call_id, last=False)
+
+    def place_late(self, record: CallRow) -> None:
+        self.order[record.call_id] = record
+        heappush(self._late, (record.position or 0, record.call_id))
+
+    def next_late_end(self) -> CallRow | None:
+        while self._late and self._late[0][1] not in self.order:
+            heappop(self._late)
+        return self.order[self._late[0][1]] if self._late else None
 
     @property
     def is_catching_up(self) -> bool:
         return bool(self._recorded)
 
     def next_end(self) -> CallRow | None:
-        first, late = next(iter(self.order.values()), None), self._late
-        while late and late[0][1] not in self.order:
-            heappop(late)
-        return self.order[late[0][1]] if first and late and late[0][0] <= (first.position or 0) else first
+        first, late = next(iter(self.order.values()), None), self.next_late_end()
+        return late if first and late and (late.position or 0) <= (first.position or 0) else first
 
     def is_due(self, end: CallRow) -> bool:
         return end.call_id not in self._recorded or self.begun >= (end.calls_begun or 0)

@@ -238,7 +238,9 @@ class Replay:
                 self._measure(each.frame, rows[-1])
                 each.stamp(rows[-1])
         frame = call.frame
-        if row.has_ended and not call.has_lost_again(row):
+        if call.has_lost_again(row):
+            row.calls_begun = row.calls_begun if row.position is None else 0
+        elif row.has_ended:
             if frame.is_concurrent or row.kind in WAITS:
                 row.position = next_position()
             frame.put_last(row)  # The frame may become concurrent before this is handed back.

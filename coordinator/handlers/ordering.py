@@ -17,7 +17,7 @@ from collections.abc import Callable
 import trio
 
 from coordinator_storage.environment import Environment
-from coordinator_storage.loops import Future, Signal, shielded_checkpoint
+from coordinator_storage.loops import Future, Signal, checkpoint_if_cancelled, shielded_checkpoint
 from coordinator_storage.turns.calls import CallRow
 
 from ..core.attempt import Attempt
@@ -92,13 +92,23 @@ class Sequencer:
 
     @property
     def _holds_calls(self) -> bool:
-        return self._frame.is_catching_up or self._attempt.is_yet_to_be_told
+        frame = self._frame
+        return frame.is_catching_up or frame.next_late_end() is not None or self._attempt.is_yet_to_be_told
 
     async def wait_until_caught_up(self) -> None:
         while self._holds_calls:
             self._attempt.check()
             self.stir()
             await self._held.wait()
+
+    async def wait_for_late_ends(self) -> None:
+        """For a retry's call that was cancelled before: the end that did that may be about to be asked for."""
+        await let_the_loop_settle()
+        while self._holds_calls or self.is_settling:
+            self._attempt.check()
+            self.stir()
+            await self._held.wait()
+        await checkpoint_if_cancelled()
 
     def stir(self) -> None:
         """Something has changed that may let a call go on."""

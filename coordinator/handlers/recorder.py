@@ -197,9 +197,11 @@ class Recorder:
                 call.adopt(earlier if earlier.status == "cancelled" else await self.read(call.row.call_id))
             try:
                 if await self._is_yet_to_run(call):
+                    call.start()
                     await perform(call)
             except BaseException as error:
                 if is_cancellation(error):
+                    call.note_cancellation()
                     with suppress(StaleAttempt):
                         await self._record_cancellation(call)
                         await self._hand_back(call)
@@ -227,6 +229,8 @@ class Recorder:
             if not (row.status == "waiting" and row.kind in WAITS):
                 await self._sequencer(call.frame).wait_until_caught_up()
                 self.replay.note_caught_up()
+        if row.is_late:
+            await self._sequencer(call.frame).wait_for_late_ends()
         return True
 
     async def _wait_to_be_cancelled(self, call: Call) -> None:
@@ -283,7 +287,7 @@ class Recorder:
         if call.frame.is_concurrent:
             sequencer = self._sequencer(call.frame)
             await sequencer.wait_for_turn(row.call_id)
-            is_new = earlier is None or not earlier.has_ended
+            is_new = (earlier is None or not earlier.has_ended) and not row.is_late
             if is_new and row.position and sequencer.begun_unprompted > (row.calls_begun or 0):
                 # A call began while this end was on its way. A replay must wait for that one too.
                 self.note_lazy_write()

@@ -12,12 +12,14 @@ A subtask that had completed when its parent was aborted has dealt with its fail
 
 Ends are handed back in their first order, and no unfinished call starts until all have been. But what came
 after the failure, such as cleanup, may not be asked for before the failed step has run. So those ends are
-marked as late: they keep their positions, but nothing waits for them.
+marked as late: they keep their positions, but nothing waits for them. A cancelled call that is reopened
+keeps its position in the same way, in case it lost a race and is about to lose again.
 """
 
 import math
 import re
 from collections.abc import Collection, Iterator
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -71,13 +73,28 @@ def _named(rows: list[CallRow], rerun: Collection[str]) -> set[str]:
 
 
 def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, float]:
-    """For each place, the position from which the retry takes another way."""
+    """For each place, the position from which the retry may take another way.
+
+    Inside a step, any cancellation may have come from outside, and waiting in vain would use up the step's
+    timeout. If no row says what ended the handler, it raised, which can have caused only the last ones.
+    """
     ends: dict[str, float] = {}
     for row in rows:
-        if row.kind == "cancel" or (row.path in reopened and row.has_ended and row.status != "cancelled"):
+        is_cause = row.path in reopened and row.has_ended and (row.status != "cancelled" or row.place)
+        if row.kind == "cancel" or is_cause:
             position = (row.position or 0) + (row.kind == "cancel")
             ends[row.place] = min(ends.get(row.place, math.inf), position)
+    if "" not in ends:
+        own = sorted((row.position, row.status) for row in rows if row.position and not row.place)
+        for (_, before), (position, status) in pairwise([(0, "done"), *own]):
+            if status == "cancelled" and before != "cancelled":
+                ends[""] = position
     return ends
+
+
+def _make_late(new: CallRow, old: CallRow) -> None:
+    is_ordered = old.position is not None and old.calls_begun is not None
+    new.position, new.calls_begun = (old.position, 0) if is_ordered else (None, None)
 
 
 def _reopen(row: CallRow) -> CallRow:
@@ -86,6 +103,8 @@ def _reopen(row: CallRow) -> CallRow:
     new.is_shared, new.ordinal = row.is_shared, row.ordinal
     if row.kind == "step":  # It says which inner calls belong to tries that are over.
         new.data = row.data
+    if row.status in ("cancelled", "running"):
+        _make_late(new, row)
     return new
 
 
@@ -128,8 +147,7 @@ def inherit(
         if row.path not in reopened and row.path not in dealt_with and is_interrupted(row):
             new.status, new.result, new.position = "interrupted", None, None
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
-            is_ordered = new.position is not None and new.calls_begun is not None
-            new.position, new.calls_begun = (new.position, 0) if is_ordered else (None, None)
+            _make_late(new, new)
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)

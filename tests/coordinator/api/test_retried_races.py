@@ -1,5 +1,6 @@
-"""A retry sees the ends that came after the failure in their first order, so a race keeps its winner."""
+"""A retry sees the ends of concurrent calls in their first order, so a race keeps its winner."""
 
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -7,7 +8,7 @@ import pytest
 
 from coordinator import StepFailed
 
-from .rigs import DAY, Gates, gather, until, value_of
+from .rigs import CHAT, DAY, Gates, Outside, gather, until, value_of
 
 pytestmark = pytest.mark.reopens
 
@@ -102,3 +103,119 @@ async def test_an_end_that_was_on_its_way_at_the_abort_does_not_overtake_the_win
         retry = await hub.retry(receipt.submission_id)
         assert (await hub.wait(retry.submission_id)).outcome == "completed"
     assert booked == ["fast"]
+
+
+async def race(**branches):
+    winners = []
+
+    async def run(name):
+        await branches[name]()
+        winners.append(name)
+        group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for name in branches:
+            group.start_soon(run, name)
+    return winners[0]
+
+
+async def down_at_first(turn):
+    if not turn.retry_of:
+        raise ConnectionError("down")
+
+
+async def complete_by_a_retry(hub, receipt):
+    assert (await hub.wait(receipt.submission_id)).outcome != "completed"
+    retry = await hub.retry(receipt.submission_id)
+    assert (await hub.wait(retry.submission_id)).outcome == "completed"
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("cause", ["abort", "step's timeout", "error beside it"])
+async def test_a_retry_does_not_wait_for_the_cleanup_after_steps_that_were_cancelled(open_hub, cause, caplog):
+    async def chat(turn):
+        async def work():
+            seconds = 0 if turn.retry_of else 40
+            try:
+                await gather(*(partial(turn.step, name, lambda: anyio.sleep(seconds)) for name in "ab"))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await turn.step("release", value_of, None)
+
+        async def fail():
+            await anyio.sleep(0 if turn.retry_of else 30)
+            await down_at_first(turn)
+
+        if cause == "error beside it":
+            await gather(work, fail)
+        else:
+            await turn.step("tools", work, timeout=30 if cause == "step's timeout" else None)
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        if cause == "abort":
+            await anyio.sleep(30)
+            await hub.abort(receipt.submission_id)
+        await complete_by_a_retry(hub, receipt)
+    assert "has not come to" not in caplog.text
+
+
+async def test_a_loser_that_was_slow_to_stop_holds_its_branch_back_in_the_retry_too(restarting):
+    gates, orders = Gates(), []
+
+    async def lose():
+        try:
+            await gates.stop_at("loser")
+        finally:
+            await gates.stop_stubbornly("stopping")
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def hedged():
+            await race(a=partial(turn.step, "a", gates.reached, "loser"), b=partial(turn.step, "b", lose))
+            order.append("hedged")
+
+        async def plain():
+            await turn.step("plain", gates.reached, "stopping")
+            order.append("plain")
+            gates.open("stopping")
+
+        await gather(hedged, plain)
+        await turn.step("send", down_at_first, turn)
+        await gates.stop_at("restart")
+
+    async with restarting(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        retry = await hub.retry(failed.submission_id)
+        await gates.reached("restart")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        await hub.wait(retry.submission_id)
+    assert (orders, gates.arrivals.count("loser")) == ([["plain", "hedged"]] * 3, 1)
+
+
+async def test_the_losers_of_a_race_after_a_handled_failure_do_not_start_again(open_hub):
+    gates, out, winners = Gates(), Outside(), []
+
+    async def chat(turn):
+        async def policy():
+            await gates.reached("cache")
+            await until(lambda: out.delivered)
+
+        with suppress(StepFailed):
+            await turn.step("log", down_at_first, turn)
+        approval = partial(
+            race, person=partial(turn.ask, "approve", "OK?"), policy=partial(turn.step, "policy", policy)
+        )
+        winners.append(
+            await race(approval=approval, cache=partial(turn.step, "cache", gates.stop_at, "cache"))
+        )
+        await turn.step("send", down_at_first, turn)
+        return "sent"
+
+    async with open_hub(chat, sinks=[out.sink]) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go", reply_to=CHAT))
+        await until(lambda: "sent" in out.said)
+    assert (winners, gates.arrivals) == (["approval"] * 2, ["cache"])
+    assert [item.kind for item in out.delivered].count("question") == 1
