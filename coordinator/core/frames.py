@@ -181,7 +181,7 @@ class Call(Activity):
         """Say whether a retry reopened it, and it was cancelled before it could start.
 
         Then its end keeps the position that it had, if any. A new one would come after the other inherited
-        ends, which the handler cannot ask for until it has left this race. A reopened record has no time.
+        ends, which the handler cannot ask for until it has left this race. Reopening clears `elapsed_ms`.
         """
         if (earlier := self.earlier) is None or end.status != "cancelled":
             return False
@@ -229,7 +229,7 @@ class Frame:
         self.begun = 0
         self.is_concurrent = False
         self.order: OrderedDict[str, CallRow] = OrderedDict()
-        """The ends that are not yet handed back. Those of earlier attempts come first."""
+        """The ends that are not yet handed back. Those of earlier attempts come first, unless late."""
         self.last_position = 0
         """The highest that was handed back."""
         self._late: list[tuple[int, str]] = []

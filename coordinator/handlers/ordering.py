@@ -102,7 +102,7 @@ class Sequencer:
             await self._held.wait()
 
     async def wait_for_late_ends(self) -> None:
-        """For a retry's call that was cancelled before: the end that did that may be about to be asked for."""
+        """Hold a retry's call that was cancelled before, while the winner may yet be handed back."""
         await let_the_loop_settle()
         while self._holds_calls or self.is_settling:
             self._attempt.check()

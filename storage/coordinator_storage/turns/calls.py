@@ -83,7 +83,7 @@ class CallRow(Row):
 
     @property
     def is_late(self) -> bool:
-        """Whether a retry inherited its position, but may never reach it. Others count themselves as begun."""
+        """Whether a retry has its position but may never get there. Any other call has counted itself."""
         return self.calls_begun == 0 and self.kind != "cancel"
 
     @property

@@ -12,14 +12,13 @@ A subtask that had completed when its parent was aborted has dealt with its fail
 
 Ends are handed back in their first order, and no unfinished call starts until all have been. But what came
 after the failure, such as cleanup, may not be asked for before the failed step has run. So those ends are
-marked as late: they keep their positions, but nothing waits for them. A cancelled call that is reopened
-keeps its position in the same way, in case it lost a race and is about to lose again.
+marked as late: they keep their positions, but nothing waits for one until it is asked for. A cancelled call
+that is reopened keeps its position in the same way, in case it lost a race and is about to lose again.
 """
 
 import math
 import re
 from collections.abc import Collection, Iterator
-from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -39,6 +38,10 @@ def _has_failed(row: CallRow) -> bool:
     return row.status == "failed" or (
         row.kind == "step" and (row.result or "").startswith(_FAILURE_AS_RESULT)
     )
+
+
+def _has_timed_out(row: CallRow) -> bool:
+    return row.status == "failed" and loads_optional(row.result)[0] == "TimeoutError"
 
 
 def _is_finished(row: CallRow) -> bool:
@@ -73,23 +76,29 @@ def _named(rows: list[CallRow], rerun: Collection[str]) -> set[str]:
 
 
 def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, float]:
-    """For each place, the position from which the retry may take another way.
-
-    Inside a step, any cancellation may have come from outside, and waiting in vain would use up the step's
-    timeout. If no row says what ended the handler, it raised, which can have caused only the last ones.
-    """
-    ends: dict[str, float] = {}
+    """For each place, the position from which the retry takes another way."""
+    ends = _cut_short_at(rows)
     for row in rows:
-        is_cause = row.path in reopened and row.has_ended and (row.status != "cancelled" or row.place)
-        if row.kind == "cancel" or is_cause:
+        if row.kind == "cancel" or (row.path in reopened and row.has_ended and row.status != "cancelled"):
             position = (row.position or 0) + (row.kind == "cancel")
             ends[row.place] = min(ends.get(row.place, math.inf), position)
-    if "" not in ends:
-        own = sorted((row.position, row.status) for row in rows if row.position and not row.place)
-        for (_, before), (position, status) in pairwise([(0, "done"), *own]):
-            if status == "cancelled" and before != "cancelled":
-                ends[""] = position
     return ends
+
+
+def _cut_short_at(rows: list[CallRow]) -> dict[str, float]:
+    """For each step that was cancelled or timed out, where the last run of cancellations inside it begins.
+
+    A wait for the cleanup after those would use up the step's timeout in every retry. Any other cancelled
+    call may have lost a race, and to give up the order after it could change who wins the next.
+    """
+    steps = {it.path for it in rows if it.status == "cancelled" or _has_timed_out(it)}
+    starts: dict[str, float] = {}
+    last_status: dict[str, str] = {}
+    for position, place, status in sorted((it.position, it.place, it.status) for it in rows if it.position):
+        if place in steps and status == "cancelled" and last_status.get(place) != "cancelled":
+            starts[place] = position
+        last_status[place] = status
+    return starts
 
 
 def _make_late(new: CallRow, old: CallRow) -> None:

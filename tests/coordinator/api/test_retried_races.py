@@ -147,7 +147,7 @@ async def test_a_retry_does_not_wait_for_the_cleanup_after_steps_that_were_cance
             await down_at_first(turn)
 
         if cause == "error beside it":
-            await gather(work, fail)
+            await gather(partial(turn.step, "tools", work), fail)
         else:
             await turn.step("tools", work, timeout=30 if cause == "step's timeout" else None)
 
@@ -219,3 +219,29 @@ async def test_the_losers_of_a_race_after_a_handled_failure_do_not_start_again(o
         await until(lambda: "sent" in out.said)
     assert (winners, gates.arrivals) == (["approval"] * 2, ["cache"])
     assert [item.kind for item in out.delivered].count("question") == 1
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("is_in_a_step", [False, True])
+@pytest.mark.parametrize("fails_in_a_step", [False, True])
+async def test_a_lost_race_does_not_cost_the_next_its_order(open_hub, is_in_a_step, fails_in_a_step):
+    winners = []
+
+    async def chat(turn):
+        async def primary():
+            await turn.step("primary", lambda: anyio.sleep(0 if turn.retry_of else 5))
+
+        async def backup():
+            await anyio.sleep(1)
+            await turn.step("backup", value_of, None)
+
+        async def work():
+            for _ in range(2):
+                winners.append(await race(primary=primary, backup=backup))
+            await (turn.step("send", down_at_first, turn) if fails_in_a_step else down_at_first(turn))
+
+        await (turn.step("work", work) if is_in_a_step else work())
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert winners == ["backup"] * 4
