@@ -27,6 +27,9 @@ from .workload import never_reached
 COVERAGE_SEEDS = 300
 """A built-in sweep of at least this many seeds fails if it misses a fault or a required branch."""
 
+_RARE_SEEDS = {"a head start ran out": 5000, "a permit lapsed": 1000}
+"""These need a long time without a fault. Under 2% of seeds reach them, so a short sweep may well not."""
+
 _EVERYWHERE_SCALE = 0.15
 
 
@@ -103,7 +106,9 @@ def run(target: Target, seeds: range, jobs: int, keep_going: bool, verbose: bool
     outcome = _gather(target, ((seed, None) for seed in seeds), len(seeds), jobs, keep_going)
     if target.name is None and not outcome.failures:
         outcome.never_reached = never_reached(outcome.summary, target.features)
-        outcome.lacks_coverage = bool(outcome.never_reached) and len(seeds) >= COVERAGE_SEEDS
+        outcome.lacks_coverage = any(
+            len(seeds) >= _RARE_SEEDS.get(missed, COVERAGE_SEEDS) for missed in outcome.never_reached
+        )
     outcome.show(as_json, verbose)
     sys.exit(outcome.has_failed)
 

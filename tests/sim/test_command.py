@@ -156,6 +156,14 @@ def test_a_long_built_in_sweep_fails_if_it_never_reached_something(command, monk
     assert "FAILED for lack of coverage" in result.stdout
 
 
+def test_a_rare_branch_is_required_only_of_a_longer_sweep(command, monkeypatch):
+    monkeypatch.setattr(cli, "COVERAGE_SEEDS", 1)
+    monkeypatch.setattr(cli, "never_reached", lambda *_: ["a head start ran out"])
+    assert command("run --seeds 0:2 --feature Turns").exit_code == 0
+    monkeypatch.setitem(cli._RARE_SEEDS, "a head start ran out", 2)
+    assert command("run --seeds 0:2 --feature Turns").exit_code == 1
+
+
 @pytest.mark.parametrize("search", ["run --seeds 0:200", "everywhere"])
 def test_a_failure_prints_a_command_that_replays_it(command, search):
     found = command(f"{search} careless_shop:scenario --json")
