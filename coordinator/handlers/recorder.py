@@ -35,7 +35,13 @@ from ..core.session import SessionState
 from ..core.state import TurnState
 from ..features.questions import replace_question
 from ..features.waits import Opening, Waits, open_wait
-from .ordering import LEAST_PATIENCE_SECONDS, Sequencer, let_the_loop_settle, tell_when_caught_up
+from .ordering import (
+    LEAST_PATIENCE_SECONDS,
+    Sequencer,
+    let_the_loop_settle,
+    tell_when_caught_up,
+    wait_for_rivals,
+)
 
 T = TypeVar("T")
 
@@ -327,6 +333,7 @@ class Recorder:
             await let_the_loop_settle()
             if once and call.uses.lowest in call.uses.records and call.frame.may_be_anothers(call):
                 await self._sequencer(call.frame).wait_until_caught_up()
+                await wait_for_rivals(call)
             if replay.claim_own(call):
                 return
         if (question := replay.claim_changed(call, once, due_at, in_format_1)) is not None:
