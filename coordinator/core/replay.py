@@ -178,7 +178,8 @@ class Replay:
             use = min(uses.records, key=lambda use: abs((uses.records[use].due_at or 0) - due_at))
         rival = uses.records[use]
         self._claim(call, use)
-        if rival.status == "running":
+        # An unfinished call holds no result, but the calls inside it may.
+        if rival.status == "running" and not (once and may_be_anothers and rival.path in self._places):
             if rival.kind != call.kind:
                 call.start_over()
         elif rival.kind != call.kind:

@@ -17,11 +17,11 @@ from collections.abc import Callable
 import trio
 
 from coordinator_storage.environment import Environment
-from coordinator_storage.loops import Future, Signal, checkpoint_if_cancelled, shielded_checkpoint, sleep
+from coordinator_storage.loops import Future, Signal, checkpoint_if_cancelled, shielded_checkpoint
 from coordinator_storage.turns.calls import CallRow
 
 from ..core.attempt import Attempt
-from ..core.frames import Call, Frame
+from ..core.frames import Frame
 
 logger = logging.getLogger("coordinator")
 
@@ -30,32 +30,11 @@ LEAST_PATIENCE_SECONDS = 5.0
 _MOST_PATIENCE_SECONDS = 60.0
 _QUIET_SECONDS = 1.0
 _POLL_SECONDS = 0.01
-_RIVAL_POLL_SECONDS = 0.1
 
 
 async def let_the_loop_settle() -> None:
     for _ in range(_PASSES):
         await shielded_checkpoint()
-
-
-def _patience_for(record: CallRow) -> float:
-    """The handler's own sleeps start again, so it may need as long to get to a call as it first did."""
-    return min(LEAST_PATIENCE_SECONDS + (record.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
-
-
-async def wait_for_rivals(call: Call) -> None:
-    """Give other branches time to take the records that have this call's name and other arguments.
-
-    A `running` one stands in nobody's way, and one of format 1 may be this call's own.
-    """
-    uses = call.uses
-    while (rival := uses.records.get(uses.lowest)) and rival.ordinal and rival.status != "running":
-        for _ in range(math.ceil(_patience_for(rival) / _RIVAL_POLL_SECONDS)):
-            await sleep(_RIVAL_POLL_SECONDS)
-            if rival.use not in uses.records:
-                break
-        else:
-            return
 
 
 async def _wait_for_rest(attempt: Attempt) -> None:
@@ -183,7 +162,11 @@ class Sequencer:
         return True
 
     async def _wait(self, stirred: Future[None], recorded: CallRow | None) -> None:
-        with trio.move_on_after(math.inf if recorded is None else _patience_for(recorded)):
+        """The handler's own sleeps start again, so it may need as long to get to an end as it first did."""
+        patience = math.inf
+        if recorded is not None:
+            patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
+        with trio.move_on_after(patience):
             await stirred.wait()
             return
         await let_the_loop_settle()  # If the process was frozen, the handler's timers are due as well.

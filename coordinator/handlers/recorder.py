@@ -35,13 +35,7 @@ from ..core.session import SessionState
 from ..core.state import TurnState
 from ..features.questions import replace_question
 from ..features.waits import Opening, Waits, open_wait
-from .ordering import (
-    LEAST_PATIENCE_SECONDS,
-    Sequencer,
-    let_the_loop_settle,
-    tell_when_caught_up,
-    wait_for_rivals,
-)
+from .ordering import LEAST_PATIENCE_SECONDS, Sequencer, let_the_loop_settle, tell_when_caught_up
 
 T = TypeVar("T")
 
@@ -333,7 +327,6 @@ class Recorder:
             await let_the_loop_settle()
             if once and call.uses.lowest in call.uses.records and call.frame.may_be_anothers(call):
                 await self._sequencer(call.frame).wait_until_caught_up()
-                await wait_for_rivals(call)
             if replay.claim_own(call):
                 return
         if (question := replay.claim_changed(call, once, due_at, in_format_1)) is not None:

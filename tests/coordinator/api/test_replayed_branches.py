@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 import pytest
 
-from coordinator import Agent, ReplayMismatch, StepInterrupted, Subtask
+from coordinator import Agent, ReplayMismatch, Subtask
 from coordinator_storage.environment import Environment
 
 from .rigs import DAY, MOMENT, Gates, VirtualWallClock, echo, gather, result_of, until, value_of
@@ -435,26 +435,6 @@ async def test_a_once_step_that_may_be_another_branchs_is_never_reused(twice, ca
     gates = Gates()
     assert await twice(Agent("chat", one_after_the_other(gates, once=True), on_change="reuse"), gates) is None
     assert "a name of its own" in caplog.text
-
-
-async def test_a_once_step_waits_for_a_sleeping_branch_to_take_its_own_record(twice):
-    gates = Gates()
-
-    async def chat(turn):
-        async def early():
-            await anyio.sleep(0.2)
-            try:
-                return await turn.step("pay", gates.stop_at, "gate", once=True)
-            except StepInterrupted:
-                return "unsure"
-
-        async def late():  # It overtakes the other in the replay.
-            await turn.step("look up", gates.stop_at if turn.attempt > 1 else anyio.sleep_forever)
-            return await turn.step("pay", value_of, "paid", once=True)
-
-        return await gather(early, late)
-
-    assert await twice(chat, gates) == ["unsure", "paid"]
 
 
 async def test_a_branchs_changed_step_is_reused_once_the_handler_has_gone_on(twice):

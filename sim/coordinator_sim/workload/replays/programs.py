@@ -213,7 +213,9 @@ class _Author:
         if self._chance(0.2):
             return self._failing(step, at)
         if self._chance(0.4 if at.in_step else 0.15):
-            return attrs.evolve(step, once=True, has_argument=True, failures=self._chance(0.15))
+            # As the manual asks, one that an unrecorded wait can delay has a name of its own.
+            name = step.id if step.pause else step.name
+            return attrs.evolve(step, name=name, once=True, has_argument=True, failures=self._chance(0.15))
         shares = not (at.in_step or at.is_exposed) and self._chance(0.4)
         return attrs.evolve(step, swallows=self._chance(0.3), shares=shares)
 
