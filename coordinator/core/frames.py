@@ -398,6 +398,17 @@ class Frame:
         for recorded in list(self._recorded):
             self.remove(recorded)
 
+    def make_late(self, below: int) -> list[CallRow]:
+        """Stop waiting for the recorded ends below that position, and return them."""
+        recorded = (self.order[call_id] for call_id in self._recorded)
+        ends = [end for end in recorded if (end.position or 0) < below and end.kind != "cancel"]
+        for end in ends:
+            self.remove(end.call_id)
+            end.calls_begun = 0
+            if end.use not in self.uses[end.name].records:  # It has been asked for.
+                self.place(end)
+        return ends
+
     def left_behind(self) -> CallRow | None:
         """Once the frame's code has returned: a finished call that turns out to have had other arguments."""
         if not self._passed_over:

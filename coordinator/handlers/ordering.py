@@ -8,6 +8,10 @@ loop tells when one handler has come to rest, which is why that is a count.
 While ends of earlier attempts are left, no unfinished call starts: it may belong to a branch that one
 of those ends is about to cancel. If the handler has changed, an end may never be asked for. So after a
 while in which nothing happens, the old order is given up.
+
+A retry holds a call that was cancelled in the same way. If it lost a race, the ends before its own cancel
+it again. If they do not, the cause was an error or a timeout, and the ends after it may be of cleanup that
+will never come. To wait for those would use up that timeout in every retry, so they are made late.
 """
 
 import logging
@@ -50,10 +54,15 @@ async def _wait_for_rest(attempt: Attempt) -> None:
 
 
 class Sequencer:
-    """`before_end(position)` is called just before each end is handed back."""
+    """`before_end(position)` is called just before each end is handed back. `store_late` marks a record."""
 
     def __init__(
-        self, attempt: Attempt, frame: Frame, environment: Environment, before_end: Callable[[int], object]
+        self,
+        attempt: Attempt,
+        frame: Frame,
+        environment: Environment,
+        before_end: Callable[[int], object],
+        store_late: Callable[[str], object],
     ) -> None:
         self.is_settling = False
         self.begun_unprompted = 0
@@ -62,6 +71,9 @@ class Sequencer:
         self._frame = frame
         self._environment = environment
         self._before_end = before_end
+        self._store_late = store_late
+        self._losers: dict[str, int] = {}
+        """The old positions of a retry's cancelled calls that are being held."""
         self._waiting: dict[str, Future[None]] = {}
         self._held = Signal()
         self._moved_on = Signal()
@@ -101,13 +113,17 @@ class Sequencer:
             self.stir()
             await self._held.wait()
 
-    async def wait_for_late_ends(self) -> None:
-        """Hold a retry's call that was cancelled before, while the winner may yet be handed back."""
-        await let_the_loop_settle()
-        while self._holds_calls or self.is_settling:
-            self._attempt.check()
-            self.stir()
-            await self._held.wait()
+    async def wait_to_lose_again(self, row: CallRow) -> None:
+        """Hold a call that a retry has reopened, for as long as an end may yet cancel it as before."""
+        self._losers[row.call_id] = row.position or 0
+        try:
+            await let_the_loop_settle()  # The winner may be about to be asked for.
+            while self._holds_calls or self.is_settling:
+                self._attempt.check()
+                self.stir()
+                await self._held.wait()
+        finally:
+            del self._losers[row.call_id]
         await checkpoint_if_cancelled()
 
     def stir(self) -> None:
@@ -166,6 +182,8 @@ class Sequencer:
         patience = math.inf
         if recorded is not None:
             patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
+        if recorded is not None and self._losers and await self._let_losers_go(stirred, recorded):
+            return
         with trio.move_on_after(patience):
             await stirred.wait()
             return
@@ -177,6 +195,23 @@ class Sequencer:
                 recorded.in_words,
             )
             self.give_up()
+
+    async def _let_losers_go(self, stirred: Future[None], awaited: CallRow) -> bool:
+        """Say whether the order has moved on, as it does if a loser outlasts its place by a quiet second."""
+        with trio.move_on_after(_QUIET_SECONDS):
+            await stirred.wait()
+        await let_the_loop_settle()
+        if stirred.done or self._attempt.replay.journal_uses:
+            return True
+        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
+        first_own = self._attempt.row.sequence
+        if not min(self._losers.values(), default=first_own) < (awaited.position or 0) < first_own:
+            return False
+        ends = self._frame.make_late(first_own)
+        for end in ends:
+            self._store_late(end.call_id)
+        self._release()
+        return bool(ends)
 
     def give_up(self) -> None:
         self._environment.reached("replay.diverged")

@@ -223,14 +223,16 @@ class Recorder:
             self.engine.environment.reached("call.replayed")
             return False
         await checkpoint_if_cancelled()
-        if not self.replay.is_live or call.frame.is_catching_up:
+        if row.is_late:
+            self.replay.note_unfinished()
+            await self._sequencer(call.frame).wait_to_lose_again(row)
+            self.replay.note_caught_up()
+        elif not self.replay.is_live or call.frame.is_catching_up:
             self.replay.note_unfinished()
             # An open wait goes on by itself, and its end takes its place in the order.
             if not (row.status == "waiting" and row.kind in WAITS):
                 await self._sequencer(call.frame).wait_until_caught_up()
                 self.replay.note_caught_up()
-        if row.is_late:
-            await self._sequencer(call.frame).wait_for_late_ends()
         return True
 
     async def _wait_to_be_cancelled(self, call: Call) -> None:
@@ -386,7 +388,8 @@ class Recorder:
     def _restore_state_before(self, frame: Frame, steps: deque[tuple[int, CallRow]], position: int) -> None:
         """A step's changes were in place before its end, and the ends ahead of it, were handed back."""
         while steps and steps[0][0] < position:
-            self.restore_state(steps.popleft()[1], frame.step)
+            if not (step := steps.popleft()[1]).is_late:
+                self.restore_state(step, frame.step)
 
     # Order
 
@@ -395,8 +398,15 @@ class Recorder:
             recorded = frame.order.values() if frame.is_catching_up else ()
             steps = deque((loads(end.state)[0], end) for end in recorded if end.state is not None)
             before_end = partial(self._restore_state_before, frame, steps)
-            self._sequencers[frame] = Sequencer(self.attempt, frame, self.engine.environment, before_end)
+            self._sequencers[frame] = Sequencer(
+                self.attempt, frame, self.engine.environment, before_end, self._store_late
+            )
         return self._sequencers[frame]
+
+    def _store_late(self, call_id: str) -> None:
+        """A replay of this attempt must not wait for that end either."""
+        self.note_lazy_write()
+        self.engine.post(self.attempt.row.session_key, _if_owner, self.attempt, _mark_late, (call_id,))
 
     def notice_interruption(self) -> None:
         """The attempt has been asked to end, told so, or fenced."""
@@ -456,6 +466,11 @@ def _store_again(session: SessionState, tx: Transaction, attempt: Attempt, row: 
     attempt.note_write(tx)
     tx.put(CALLS, row)
     tx.defer()
+
+
+def _mark_late(session: SessionState, tx: Transaction, attempt: Attempt, call_id: str) -> Reading[None]:
+    if (record := (yield from get(CALLS, attempt.row.submission_id, call_id))) is not None:
+        _store_again(session, tx, attempt, replace(record, calls_begun=0))
 
 
 def _nothing(session: SessionState, tx: Transaction, attempt: Attempt) -> None:

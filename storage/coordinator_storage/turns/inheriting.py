@@ -40,10 +40,6 @@ def _has_failed(row: CallRow) -> bool:
     )
 
 
-def _has_timed_out(row: CallRow) -> bool:
-    return row.status == "failed" and loads_optional(row.result)[0] == "TimeoutError"
-
-
 def _is_finished(row: CallRow) -> bool:
     return row.has_ended and row.status not in ("cancelled", "interrupted") and not _has_failed(row)
 
@@ -77,28 +73,12 @@ def _named(rows: list[CallRow], rerun: Collection[str]) -> set[str]:
 
 def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, float]:
     """For each place, the position from which the retry takes another way."""
-    ends = _cut_short_at(rows)
+    ends: dict[str, float] = {}
     for row in rows:
         if row.kind == "cancel" or (row.path in reopened and row.has_ended and row.status != "cancelled"):
             position = (row.position or 0) + (row.kind == "cancel")
             ends[row.place] = min(ends.get(row.place, math.inf), position)
     return ends
-
-
-def _cut_short_at(rows: list[CallRow]) -> dict[str, float]:
-    """For each step that was cancelled or timed out, where the last run of cancellations inside it begins.
-
-    A wait for the cleanup after those would use up the step's timeout in every retry. Any other cancelled
-    call may have lost a race, and to give up the order after it could change who wins the next.
-    """
-    steps = {it.path for it in rows if it.status == "cancelled" or _has_timed_out(it)}
-    starts: dict[str, float] = {}
-    last_status: dict[str, str] = {}
-    for position, place, status in sorted((it.position, it.place, it.status) for it in rows if it.position):
-        if place in steps and status == "cancelled" and last_status.get(place) != "cancelled":
-            starts[place] = position
-        last_status[place] = status
-    return starts
 
 
 def _make_late(new: CallRow, old: CallRow) -> None:

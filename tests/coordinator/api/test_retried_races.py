@@ -131,32 +131,60 @@ async def complete_by_a_retry(hub, receipt):
 
 
 @pytest.mark.virtual_time
-@pytest.mark.parametrize("cause", ["abort", "step's timeout", "error beside it"])
-async def test_a_retry_does_not_wait_for_the_cleanup_after_steps_that_were_cancelled(open_hub, cause, caplog):
+@pytest.mark.parametrize("cause", ["abort", "timeout", "step's timeout", "error", "error in the step"])
+async def test_neither_a_retry_nor_its_replay_waits_for_the_cleanup_after_cancelled_steps(
+    restarting, cause, caplog
+):
+    gates, states = Gates(), []
+
     async def chat(turn):
-        async def work():
-            seconds = 0 if turn.retry_of else 40
+        async def fetch(seconds_to_stop):
             try:
-                await gather(*(partial(turn.step, name, lambda: anyio.sleep(seconds)) for name in "ab"))
+                await anyio.sleep(0 if turn.retry_of else 40)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await turn.step("release", value_of, None)
+                    await anyio.sleep(seconds_to_stop)
+
+        async def undo():
+            turn.state["undone"] = True
+
+        async def branch(seconds_to_stop):
+            try:
+                await turn.step("fetch", fetch, seconds_to_stop)
+            except anyio.get_cancelled_exc_class():
+                with anyio.CancelScope(shield=True):
+                    await turn.step(f"undo {seconds_to_stop}", undo)
+                raise
 
         async def fail():
-            await anyio.sleep(0 if turn.retry_of else 30)
-            await down_at_first(turn)
+            if cause.startswith("error") and not turn.retry_of:
+                await anyio.sleep(30)
+                raise ConnectionError("down")
 
-        if cause == "error beside it":
-            await gather(partial(turn.step, "tools", work), fail)
-        else:
-            await turn.step("tools", work, timeout=30 if cause == "step's timeout" else None)
+        async def work():
+            await gather(partial(branch, 0), partial(branch, 0.5), fail)
+            states.append(dict(turn.state))
+            await turn.step("done", value_of, None)
+            await gates.stop_at("restart")
 
-    async with open_hub(chat) as hub:
+        with anyio.fail_after(30 if cause == "timeout" else None):
+            if cause in ("timeout", "error"):
+                await work()
+            else:
+                await turn.step("tools", work, timeout=30 if cause == "step's timeout" else None)
+
+    async with restarting(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
         if cause == "abort":
             await anyio.sleep(30)
             await hub.abort(receipt.submission_id)
-        await complete_by_a_retry(hub, receipt)
+        await hub.wait(receipt.submission_id)
+        retry = await hub.retry(receipt.submission_id)
+        await gates.reached("restart")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        assert (await hub.wait(retry.submission_id)).outcome == "completed"
+    assert states == [{}, {}]
     assert "has not come to" not in caplog.text
 
 
@@ -245,3 +273,27 @@ async def test_a_lost_race_does_not_cost_the_next_its_order(open_hub, is_in_a_st
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert winners == ["backup"] * 4
+
+
+async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_overtaken(open_hub, caplog):
+    gates, receipts = Gates(), {}
+
+    async def chat(turn):
+        async def pay(who):
+            receipt = await turn.step("charge", value_of, f"receipt of {who}")
+            await down_at_first(turn)
+            return receipt
+
+        async def order(who):
+            if (who == "alice") == bool(turn.retry_of):
+                await gates.stop_at("later")
+            receipts[who] = await turn.step("pay", pay, who, once=True)
+            gates.open("later")
+
+        await gather(partial(order, "alice"), partial(order, "bob"))
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        await hub.wait((await hub.retry(failed.submission_id)).submission_id)
+    assert receipts == {}
+    assert "a name of its own" in caplog.text
