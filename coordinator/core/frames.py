@@ -209,8 +209,8 @@ class Call(Activity):
 
 def _last_lone_call(records: list[CallRow]) -> int:
     """How many calls had begun when the frame's own task last stored one with no other in flight."""
-    begun = sorted(record.calls_begun or 0 for record in records)
-    own = (record.calls_begun or 0 for record in records if record.is_shared is None)
+    begun = sorted(abs(record.calls_begun or 0) for record in records)
+    own = (abs(record.calls_begun or 0) for record in records if record.is_shared is None)
     return max((count for count in own if bisect_right(begun, count) >= count), default=0)
 
 
@@ -310,7 +310,7 @@ class Frame:
         was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
         if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
             return True
-        return was_in_branch and (rival.calls_begun or 0) >= self._own_until
+        return was_in_branch and abs(rival.calls_begun or 0) >= self._own_until
 
     def read_clock(self, call: Call, now: int) -> int:
         """Branches that ask together get one reading, so it does not matter which of them gets which."""
@@ -373,7 +373,7 @@ class Frame:
         if end is None or end.kind != "cancel" or not self.is_due(end):
             return False
         return not any(
-            (record.calls_begun or 0) <= (end.calls_begun or 0)
+            (record.calls_begun or 0) <= (end.calls_begun or 0)  # Or late, and so of an earlier turn.
             or record.status == "cancelled"
             or (branch is not None and record.digest == digest)
             for record in (self.uses[name].records.values() if name in self.uses else ())
@@ -404,7 +404,7 @@ class Frame:
         ends = [end for end in recorded if (end.position or 0) < below and end.kind != "cancel"]
         for end in ends:
             self.remove(end.call_id)
-            end.calls_begun = 0
+            end.make_late()
             if end.use not in self.uses[end.name].records:  # It has been asked for.
                 self.place(end)
         return ends

@@ -178,8 +178,7 @@ class Replay:
             use = min(uses.records, key=lambda use: abs((uses.records[use].due_at or 0) - due_at))
         rival = uses.records[use]
         self._claim(call, use)
-        # An unfinished call holds no result, but the calls inside it may.
-        if rival.status == "running" and not (once and may_be_anothers and rival.path in self._places):
+        if rival.status == "running" and not (once and may_be_anothers and self._has_results_inside(rival)):
             if rival.kind != call.kind:
                 call.start_over()
         elif rival.kind != call.kind:
@@ -204,6 +203,10 @@ class Replay:
                 rival, "%s of submission %r has other arguments now; its first result is used"
             )
         return None
+
+    def _has_results_inside(self, step: CallRow) -> bool:
+        inner = (it for uses in self._places.get(step.path, {}).values() for it in uses.records.values())
+        return any(it.status != "running" or self._has_results_inside(it) for it in inner)
 
     def check_finished(self, frame: Frame) -> None:
         """The frame's code has returned."""
@@ -240,7 +243,8 @@ class Replay:
                 each.stamp(rows[-1])
         frame = call.frame
         if call.has_lost_again(row):
-            row.calls_begun = row.calls_begun if row.position is None else 0
+            if row.position is not None:
+                row.make_late()
         elif row.has_ended:
             if frame.is_concurrent or row.kind in WAITS:
                 row.position = next_position()

@@ -470,7 +470,9 @@ def _store_again(session: SessionState, tx: Transaction, attempt: Attempt, row: 
 
 def _mark_late(session: SessionState, tx: Transaction, attempt: Attempt, call_id: str) -> Reading[None]:
     if (record := (yield from get(CALLS, attempt.row.submission_id, call_id))) is not None:
-        _store_again(session, tx, attempt, replace(record, calls_begun=0))
+        late = replace(record)
+        late.make_late()
+        _store_again(session, tx, attempt, late)
 
 
 def _nothing(session: SessionState, tx: Transaction, attempt: Attempt) -> None:

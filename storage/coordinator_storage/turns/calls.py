@@ -53,7 +53,7 @@ class CallRow(Row):
     A `cancel` has the position of the last end that the handler had seen, and comes straight after that.
     """
     calls_begun: int | None = None
-    """In such a place, how many calls had begun there, or 0 if the end `is_late`."""
+    """In such a place, how many calls had begun there. It is negated if the row `is_late`."""
     elapsed_ms: int | None = None
     """How long the handler, or the try of the step around the call, had been running."""
     is_shared: int | None = None
@@ -83,8 +83,11 @@ class CallRow(Row):
 
     @property
     def is_late(self) -> bool:
-        """Whether a retry has its position but may never get there. Any other call has counted itself."""
-        return self.calls_begun == 0 and self.kind != "cancel"
+        """Whether a retry has inherited its position, but may never get there."""
+        return (self.calls_begun or 0) < 0
+
+    def make_late(self) -> None:
+        self.calls_begun = -abs(self.calls_begun or 1)
 
     @property
     def last_error(self) -> str | None:

@@ -75,15 +75,18 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
     """For each place, the position from which the retry takes another way."""
     ends: dict[str, float] = {}
     for row in rows:
-        if row.kind == "cancel" or (row.path in reopened and row.has_ended and row.status != "cancelled"):
+        may_have_lost_a_race = row.status == "cancelled" and row.calls_begun is not None
+        if row.kind == "cancel" or (row.path in reopened and row.has_ended and not may_have_lost_a_race):
             position = (row.position or 0) + (row.kind == "cancel")
             ends[row.place] = min(ends.get(row.place, math.inf), position)
     return ends
 
 
-def _make_late(new: CallRow, old: CallRow) -> None:
-    is_ordered = old.position is not None and old.calls_begun is not None
-    new.position, new.calls_begun = (old.position, 0) if is_ordered else (None, None)
+def _make_late(row: CallRow) -> None:
+    if row.position is not None and row.calls_begun is not None:
+        row.make_late()
+    else:
+        row.position = row.calls_begun = None
 
 
 def _reopen(row: CallRow) -> CallRow:
@@ -93,7 +96,8 @@ def _reopen(row: CallRow) -> CallRow:
     if row.kind == "step":  # It says which inner calls belong to tries that are over.
         new.data = row.data
     if row.status in ("cancelled", "running"):
-        _make_late(new, row)
+        new.position, new.calls_begun = row.position, row.calls_begun
+        _make_late(new)
     return new
 
 
@@ -136,7 +140,7 @@ def inherit(
         if row.path not in reopened and row.path not in dealt_with and is_interrupted(row):
             new.status, new.result, new.position = "interrupted", None, None
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
-            _make_late(new, new)
+            _make_late(new)
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)

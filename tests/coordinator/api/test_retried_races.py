@@ -297,3 +297,83 @@ async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_over
         await hub.wait((await hub.retry(failed.submission_id)).submission_id)
     assert receipts == {}
     assert "a name of its own" in caplog.text
+
+
+async def test_a_changed_once_step_with_no_result_inside_runs_again(open_hub):
+    async def chat(turn):
+        async def pay(reference):
+            await turn.step("charge", down_at_first, turn)
+
+        await gather(partial(turn.step, "pay", pay, turn.submission_id, once=True))
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+
+
+@pytest.mark.virtual_time
+async def test_a_lone_step_that_timed_out_does_not_wait_for_the_branches_of_its_cleanup(open_hub):
+    async def chat(turn):
+        try:
+            with anyio.fail_after(30):
+                await turn.step("fetch", lambda: anyio.sleep(0 if turn.retry_of else 40))
+        except TimeoutError:
+            await gather(*(partial(turn.step, name, value_of, None) for name in ("undo", "alert")))
+            raise
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("fails", [False, True], ids=["timed out", "failed"])
+async def test_a_result_from_after_the_failure_does_not_go_to_another_branch(open_hub, fails):
+    letters = {}
+
+    async def chat(turn):
+        async def look_up(who):
+            if fails and who == "alice":
+                await down_at_first(turn)
+            await anyio.sleep({"alice": 2, "bob": 1}[who] if turn.retry_of else DAY)
+
+        async def serve(who, seconds):
+            with anyio.move_on_after(seconds), suppress(StepFailed):
+                await turn.step("look up", look_up, who)
+            letters[who] = await turn.step("draft", value_of, who)
+
+        await gather(partial(turn.step, "in a branch", value_of, None))
+        await turn.step("alone", value_of, None)
+        await gather(partial(serve, "alice", 10), partial(serve, "bob", 60))
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await anyio.sleep(20)
+        await hub.abort(receipt.submission_id)
+        await complete_by_a_retry(hub, receipt)
+    assert letters == {"alice": "alice", "bob": "bob"}
+
+
+@pytest.mark.virtual_time
+async def test_a_changed_step_that_stood_in_a_retry_stands_in_its_replay(restarting):
+    gates, mails = Gates(), []
+
+    async def chat(turn):
+        async def enrich():
+            with anyio.move_on_after(10):
+                await turn.step("look up", lambda: anyio.sleep(0 if turn.retry_of else DAY))
+
+        async def mail():
+            mails.append(await turn.step("mail", value_of, turn.submission_id))
+
+        await gather(enrich, mail)
+        await turn.step("alone", value_of, None)
+        await down_at_first(turn)
+        await turn.step("send", gates.stop_at, "restart")
+
+    async with restarting(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        retry = await hub.retry(failed.submission_id)
+        await gates.reached("restart")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        await hub.wait(retry.submission_id)
+    assert mails == [failed.submission_id] * 3
