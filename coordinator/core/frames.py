@@ -304,13 +304,14 @@ class Frame:
 
         Even if one branch alone had used the name, others may have been about to. That is ruled out once
         the frame's own task has gone on to a later call with none in flight beside it, as it does when its
-        branches are done. Otherwise `on_change="reuse"` could keep no step of a branch.
+        branches are done. Otherwise `on_change="reuse"` could keep no step of a branch. A retry erases the
+        counts that would mislead it.
         """
         rival = call.uses.records[call.uses.lowest]
         was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
         if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
             return True
-        return was_in_branch and abs(rival.calls_begun or 0) >= self._own_until
+        return was_in_branch and (rival.calls_begun is None or abs(rival.calls_begun) >= self._own_until)
 
     def read_clock(self, call: Call, now: int) -> int:
         """Branches that ask together get one reading, so it does not matter which of them gets which."""
@@ -402,6 +403,7 @@ class Frame:
         """Stop waiting for the recorded ends below that position, and return them."""
         recorded = (self.order[call_id] for call_id in self._recorded)
         ends = [end for end in recorded if (end.position or 0) < below and end.kind != "cancel"]
+        self._own_until = 0  # From here on, branches may go further than they did.
         for end in ends:
             self.remove(end.call_id)
             end.make_late()

@@ -275,7 +275,10 @@ async def test_a_lost_race_does_not_cost_the_next_its_order(open_hub, is_in_a_st
     assert winners == ["backup"] * 4
 
 
-async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_overtaken(open_hub, caplog):
+@pytest.mark.parametrize("went_on_alone", [False, True])
+async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_overtaken(
+    open_hub, went_on_alone, caplog
+):
     gates, receipts = Gates(), {}
 
     async def chat(turn):
@@ -290,6 +293,9 @@ async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_over
             receipts[who] = await turn.step("pay", pay, who, once=True)
             gates.open("later")
 
+        if went_on_alone:
+            await gather(partial(turn.step, "in a branch", value_of, None))
+            await turn.step("alone", value_of, None)
         await gather(partial(order, "alice"), partial(order, "bob"))
 
     async with open_hub(chat) as hub:
@@ -377,3 +383,34 @@ async def test_a_changed_step_that_stood_in_a_retry_stands_in_its_replay(restart
     async with restarting(chat) as hub:
         await hub.wait(retry.submission_id)
     assert mails == [failed.submission_id] * 3
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("fails", [False, True], ids=["timed out", "failed"])
+async def test_a_branch_that_goes_further_in_the_retry_takes_no_others_result(open_hub, fails):
+    mails = []
+
+    async def mail(who):
+        mails.append(who)
+
+    async def chat(turn):
+        async def look_up():
+            await anyio.sleep(0 if turn.retry_of or fails else DAY)
+            await down_at_first(turn)
+
+        async def serve_alice():
+            await anyio.sleep(5)
+            await turn.step("mail", mail, "alice")
+
+        async def serve_bob():
+            with anyio.move_on_after(3), suppress(StepFailed):
+                await turn.step("look up", look_up)
+                await turn.step("mail", mail, "bob")
+
+        await gather(serve_alice, serve_bob)
+        await turn.step("alone", value_of, None)
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert mails == ["alice", "bob"]
