@@ -82,3 +82,7 @@ def test_a_result_that_was_on_its_way_when_the_abort_came_is_replayed_after_the_
 @pytest.mark.parametrize("seed", [3003826, 3013172], ids=["full", "sync error"])
 def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
     assert built_in(["Replays"]).check(seed).submissions
+
+
+def test_a_notice_that_was_claimed_before_an_abort_may_have_its_cleanup_replay_long_after():
+    assert built_in().check(2055837).submissions

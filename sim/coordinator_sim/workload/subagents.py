@@ -74,6 +74,7 @@ class Subagents(Feature):
         self._cut: set[str] = set()
         """The paths of the jobs under which anything may have been aborted."""
         self._silenced_at = math.inf
+        self._aborted: list[str] = []
         self._report_hang, self._hanging = trio.open_memory_channel[Job](math.inf)
 
     def agents(self) -> Iterable[Agent]:
@@ -107,7 +108,7 @@ class Subagents(Feature):
             with suppress(NotFound):
                 await self.world.hub.abort(receipt.submission_id)
         elif self._fate == "session aborted":
-            await session.abort()
+            self._aborted = await session.abort()
             self._silenced_at = trio.current_time()
             await self.settlement(receipt.submission_id)
             left = await session.children()
@@ -266,8 +267,9 @@ class Subagents(Feature):
         """It is judged later: after a crash, a notice can come before its `spawn` has returned."""
         self.world.require(turn.initial_data != _SUCCESSOR, "a successor hears nothing", f"it got {message}")
         is_late = trio.current_time() > self._silenced_at + 1 and not self.world.faults["pause"]
+        is_cleanup_replay = turn.attempt > 1 and turn.submission_id in self._aborted
         if is_alive():
-            self._notices.append(_Notice(message, turn.session.id, is_late))
+            self._notices.append(_Notice(message, turn.session.id, is_late and not is_cleanup_replay))
 
     def _check_notice(self, notice: _Notice) -> None:
         require, intent = self.world.require, notice.message.data
