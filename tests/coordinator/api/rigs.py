@@ -76,6 +76,10 @@ async def settled(hub, receipts):
     return [await hub.wait(receipt.submission_id) for receipt in receipts]
 
 
+async def retried(hub, failed, **options):
+    return await hub.wait((await hub.retry(failed.submission_id, **options)).submission_id)
+
+
 async def result_of(session, message="go", **options):
     settlement = await session.prompt(message, **options)
     assert (settlement.outcome, settlement.error) == ("completed", None)

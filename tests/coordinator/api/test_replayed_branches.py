@@ -9,7 +9,7 @@ import pytest
 from coordinator import Agent, ReplayMismatch, Subtask
 from coordinator_storage.environment import Environment
 
-from .rigs import DAY, MOMENT, Gates, VirtualWallClock, echo, gather, result_of, until, value_of
+from .rigs import DAY, MOMENT, Gates, VirtualWallClock, echo, gather, result_of, retried, until, value_of
 
 pytestmark = pytest.mark.reopens
 
@@ -360,7 +360,7 @@ async def test_the_last_end_before_an_abort_keeps_its_place_in_a_retry(open_hub)
         await hub.abort(receipt.submission_id)
         await hub.wait(receipt.submission_id)
         gates.open()
-        await hub.wait((await hub.retry(receipt.submission_id)).submission_id)
+        await retried(hub, receipt)
     assert orders == [["first", "second"]] * 2
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from coordinator import StepFailed
 
-from .rigs import CHAT, DAY, Gates, Outside, gather, until, value_of
+from .rigs import CHAT, DAY, Gates, Outside, gather, retried, until, value_of
 
 pytestmark = pytest.mark.reopens
 
@@ -65,7 +65,7 @@ async def test_ends_after_a_failed_step_keep_their_order_through_a_restart_and_a
     gates.open("restart")
     async with restarting(chat) as hub:
         await hub.wait(retry.submission_id)
-        await hub.wait((await hub.retry(retry.submission_id)).submission_id)
+        await retried(hub, retry)
     assert (orders, booked) == ([QUOTES] * 4, ["first"])
     assert "has not come to" not in caplog.text
 
@@ -100,8 +100,7 @@ async def test_an_end_that_was_on_its_way_at_the_abort_does_not_overtake_the_win
             gates.open("slow")
         await hub.wait(receipt.submission_id)
         gates.open("think")
-        retry = await hub.retry(receipt.submission_id)
-        assert (await hub.wait(retry.submission_id)).outcome == "completed"
+        assert (await retried(hub, receipt)).outcome == "completed"
     assert booked == ["fast"]
 
 
@@ -124,10 +123,20 @@ async def down_at_first(turn):
         raise ConnectionError("down")
 
 
+async def restart_in_a_retry(restarting, chat, gates):
+    async with restarting(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        retry = await hub.retry(failed.submission_id)
+        await gates.reached("restart")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        await hub.wait(retry.submission_id)
+    return failed
+
+
 async def complete_by_a_retry(hub, receipt):
     assert (await hub.wait(receipt.submission_id)).outcome != "completed"
-    retry = await hub.retry(receipt.submission_id)
-    assert (await hub.wait(retry.submission_id)).outcome == "completed"
+    assert (await retried(hub, receipt)).outcome == "completed"
 
 
 @pytest.mark.virtual_time
@@ -213,13 +222,7 @@ async def test_a_loser_that_was_slow_to_stop_holds_its_branch_back_in_the_retry_
         await turn.step("send", down_at_first, turn)
         await gates.stop_at("restart")
 
-    async with restarting(chat) as hub:
-        failed = await hub.session("chat", "alice").prompt("go")
-        retry = await hub.retry(failed.submission_id)
-        await gates.reached("restart")
-    gates.open("restart")
-    async with restarting(chat) as hub:
-        await hub.wait(retry.submission_id)
+    await restart_in_a_retry(restarting, chat, gates)
     assert (orders, gates.arrivals.count("loser")) == ([["plain", "hedged"]] * 3, 1)
 
 
@@ -300,7 +303,7 @@ async def test_a_once_step_does_not_take_the_results_inside_one_that_it_has_over
 
     async with open_hub(chat) as hub:
         failed = await hub.session("chat", "alice").prompt("go")
-        await hub.wait((await hub.retry(failed.submission_id)).submission_id)
+        await retried(hub, failed)
     assert receipts == {}
     assert "a name of its own" in caplog.text
 
@@ -375,13 +378,7 @@ async def test_a_changed_step_that_stood_in_a_retry_stands_in_its_replay(restart
         await down_at_first(turn)
         await turn.step("send", gates.stop_at, "restart")
 
-    async with restarting(chat) as hub:
-        failed = await hub.session("chat", "alice").prompt("go")
-        retry = await hub.retry(failed.submission_id)
-        await gates.reached("restart")
-    gates.open("restart")
-    async with restarting(chat) as hub:
-        await hub.wait(retry.submission_id)
+    failed = await restart_in_a_retry(restarting, chat, gates)
     assert mails == [failed.submission_id] * 3
 
 

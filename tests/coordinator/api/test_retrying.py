@@ -19,6 +19,7 @@ from .rigs import (
     echo,
     findings_in,
     inputs_of,
+    retried,
     settled,
     until,
     value_of,
@@ -47,10 +48,6 @@ class Shop:
 
     def mend(self):
         self.broken, self.stuck = set(), set()
-
-
-async def retried(hub, failed, **options):
-    return await hub.wait((await hub.retry(failed.submission_id, **options)).submission_id)
 
 
 async def aborted_at(hub, session, shop, name):
