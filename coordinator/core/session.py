@@ -364,6 +364,8 @@ class SessionState:
             case "ready" | "unblocked" | "woken":
                 if not self.shared.scheduler.is_open:
                     return _WHY_HELD["stopping"]
+                if self.shared.scheduler.slot_of(self.key) == "none":  # Mail precedes `advance` only then.
+                    return "it is restarting after an internal error"
                 cause = self.shared.scheduler.why_waiting(self.key)
                 return "it waits for a run slot" if cause is None else explain(cause)
             case "blocked" if self.attempt is not None and self.attempt.is_blocked:

@@ -175,6 +175,17 @@ async def test_a_fault_in_one_actor_restarts_that_session_alone(machine, autojum
     assert gates.arrivals.count("hold bob") == 1
 
 
+async def test_the_status_of_a_restarting_session_blames_no_run_slot(machine, autojump_clock):
+    async with machine.open(Agent("echo", echo, debounce=HOUR)) as hub:
+        session = hub.session("echo", "alice")
+        await session.send("hi")
+        machine.faults["actor.message"] = 1
+        with pytest.raises(Unavailable):
+            await session.status()
+        assert (await session.status()).reason == "it is restarting after an internal error"
+        assert "debounce" in (await session.status()).reason
+
+
 @pytest.mark.parametrize("supervisor", ["relay", "leases", "reconciler", "janitor"])
 async def test_a_supervisor_that_fails_is_restarted_and_does_its_job(machine, autojump_clock, supervisor):
     outside = Outside()

@@ -86,3 +86,7 @@ def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
 
 def test_a_notice_that_was_claimed_before_an_abort_may_have_its_cleanup_replay_long_after():
     assert built_in().check(2055837).submissions
+
+
+def test_a_session_may_say_that_it_is_restarting_before_it_names_a_cause():
+    assert built_in().check(2062990).submissions

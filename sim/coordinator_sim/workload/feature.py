@@ -175,6 +175,8 @@ class Feature:
         reason = (await session.status()).reason or ""
         if "stopping" in reason and any(boot.stop_requested.is_set() for boot in boots[first:]):
             return  # That is true too, and comes before any other cause.
+        if "restarting" in reason and self.world._machine.trace.branches["actor.restarted"]:
+            return
         codes = [it["code"] for it in (await self.world._client.show(session.key))["reasons"]]
         if holds():
             self.world.reached(f"show said {code}")

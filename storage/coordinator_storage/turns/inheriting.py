@@ -84,9 +84,7 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
 
 def _make_late(row: CallRow) -> None:
     if row.position is not None and row.calls_begun is not None:
-        if (
-            row.is_shared is None
-        ):  # Its count would show that the branches were done, but they may go further.
+        if row.is_shared is None:  # Its count would show the branches as done, but they may go further.
             row.calls_begun = 1
         row.make_late()
     else:
