@@ -133,6 +133,8 @@ class Call(Activity):
     uses: Uses
     serial: int | None
     """It counts the calls of its frame that have its name. In a branch their order means nothing."""
+    branches_at: int
+    """The highest position that the branches beside it had been handed when it began."""
     ordinal: int = attrs.field(default=0, init=False)
     """It tells apart those that have its name and its arguments. It goes with the call's record."""
     row: CallRow = attrs.field(init=False, repr=False)
@@ -170,7 +172,7 @@ class Call(Activity):
 
     def start(self) -> None:
         self.has_started = True
-        if self.row.is_late:
+        if self.row.is_late or self.row.elapsed_ms is None:  # A retry may have reopened it.
             self.row.position = self.row.calls_begun = None
 
     def note_cancellation(self) -> None:
@@ -220,6 +222,7 @@ class Frame:
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
+        "_branches_at",
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -238,7 +241,7 @@ class Frame:
         self._counts: dict[tuple[str, str | None], int] = {}
         self._in_flight: dict[tuple[str, str], tuple[object, int]] = {}
         self._passed_over: dict[str, None] = {}
-        self._own_until = 0
+        self._own_until = self._branches_at = 0
         self._ordinals: Container[tuple[str, str, int | None]] = ()
         self._reading = (-1, 0)
 
@@ -264,6 +267,8 @@ class Frame:
                 f"{name!r} is in flight twice with the same JSON arguments, so a replay could mix them up; "
                 "name each apart, or pass what differs as an argument"
             )
+        if branch is None and not self._in_flight:
+            self._branches_at = 0
         self._in_flight[name, digest] = first, count + 1
         self.begun += 1
         uses = self.uses.get(name) or self.uses.setdefault(name, Uses())
@@ -273,7 +278,7 @@ class Frame:
             serial = self._counts[name, None] = self._counts.get((name, None), 0) + 1
         else:
             self.is_concurrent = True
-        return Call(self.step, self, kind, name, digest, uses, serial)
+        return Call(self.step, self, kind, name, digest, uses, serial, self._branches_at)
 
     def end(self, call: Call) -> None:
         first, count = self._in_flight.pop((call.name, call.digest))
@@ -304,12 +309,16 @@ class Frame:
 
         Even if one branch alone had used the name, others may have been about to. That is ruled out once
         the frame's own task has gone on to a later call with none in flight beside it, as it does when its
-        branches are done. Otherwise `on_change="reuse"` could keep no step of a branch. A retry erases the
-        counts that would mislead it.
+        branches are done. Otherwise `on_change="reuse"` could keep no step of a branch.
+
+        But in a retry a branch can go further than it did, once a call that was reopened has ended. That
+        end has a later position than the rival, in the retry's replays and in later retries too.
         """
         rival = call.uses.records[call.uses.lowest]
         was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
         if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
+            return True
+        if was_in_branch and rival.is_late and call.branches_at > (rival.position or 0):
             return True
         return was_in_branch and (rival.calls_begun is None or abs(rival.calls_begun) >= self._own_until)
 
@@ -386,6 +395,8 @@ class Frame:
 
     def note_position(self, end: CallRow) -> None:
         self.last_position = max(self.last_position, end.position or 0)
+        if end.is_shared is not None:
+            self._branches_at = max(self._branches_at, end.position or 0)
 
     def become_concurrent(self) -> None:
         self.is_concurrent = True
@@ -403,7 +414,6 @@ class Frame:
         """Stop waiting for the recorded ends below that position, and return them."""
         recorded = (self.order[call_id] for call_id in self._recorded)
         ends = [end for end in recorded if (end.position or 0) < below and end.kind != "cancel"]
-        self._own_until = 0  # From here on, branches may go further than they did.
         for end in ends:
             self.remove(end.call_id)
             end.make_late()

@@ -84,8 +84,6 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
 
 def _make_late(row: CallRow) -> None:
     if row.position is not None and row.calls_begun is not None:
-        if row.is_shared is None:  # Its count would show the branches as done, but they may go further.
-            row.calls_begun = 1
         row.make_late()
     else:
         row.position = row.calls_begun = None
@@ -143,6 +141,8 @@ def inherit(
             new.status, new.result, new.position = "interrupted", None, None
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
             _make_late(new)
+        if row.is_shared is None and row.calls_begun and not new.calls_begun:
+            new.calls_begun = abs(row.calls_begun)  # It may be all that shows that the branches were done.
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)

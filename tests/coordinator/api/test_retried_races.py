@@ -411,3 +411,85 @@ async def test_a_branch_that_goes_further_in_the_retry_takes_no_others_result(op
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert mails == ["alice", "bob"]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("then", ["restart", "second retry"])
+@pytest.mark.parametrize("is_in_a_task", [False, True])
+async def test_a_branch_that_goes_further_later_on_takes_no_others_result(restarting, then, is_in_a_task):
+    gates, looks, receipts = Gates(), [], {}
+
+    async def look_up():
+        looks.append(None)
+        if len(looks) == 1:
+            await anyio.sleep(DAY)
+        await gates.stop_at("restart")
+        if len(looks) == 2:
+            raise ConnectionError("down")
+
+    async def chat(turn):
+        async def serve_alice():
+            await anyio.sleep(5)
+            receipts["alice"] = await turn.step("mail", value_of, "alice")
+
+        async def serve_bob():
+            with anyio.move_on_after(3):
+                step = partial(turn.step, "look up", look_up)
+                await (gather(step) if is_in_a_task else step())
+                receipts["bob"] = await turn.step("mail", value_of, "bob")
+
+        await gather(serve_alice, serve_bob)
+        await turn.step("alone", value_of, None)
+        await down_at_first(turn)
+
+    if then == "restart":
+        await restart_in_a_retry(restarting, chat, gates)
+    else:
+        gates.open("restart")
+        async with restarting(chat) as hub:
+            failed = await hub.session("chat", "alice").prompt("go")
+            await complete_by_a_retry(hub, await hub.retry(failed.submission_id))
+    assert receipts == {"alice": "alice", "bob": "bob"}
+
+
+@pytest.mark.parametrize("once", [False, True])
+@pytest.mark.parametrize("handled", [None, "by the handler", "in a branch"])
+@pytest.mark.parametrize("cause", ["error", "abort", "timeout of a once step"])
+async def test_a_changed_step_of_a_branch_stands_when_the_next_lone_step_fails(
+    open_hub, cause, handled, once
+):
+    gates, mails, tries, has_once = Gates(), [], [], cause == "timeout of a once step"
+
+    async def mail(text):
+        mails.append(text)
+
+    async def model():
+        tries.append(None)
+        if len(tries) < 3:
+            if cause == "abort":
+                await gates.stop_at(len(tries))
+            raise TimeoutError
+
+    async def chat(turn):
+        async def log():
+            with suppress(StepFailed):
+                await turn.step("log", down_at_first, turn)
+
+        if handled == "in a branch":
+            await gather(log)
+            await turn.step("alone", value_of, None)
+        elif handled:
+            await log()
+        await gather(partial(turn.step, "mail", mail, turn.submission_id, once=once))
+        await turn.step("model", model, once=has_once)
+
+    async with open_hub(chat) as hub:
+        first = receipt = await hub.session("chat", "alice").send("go")
+        for number in 1, 2:
+            if cause == "abort":
+                await gates.reached(number)
+                await hub.abort(receipt.submission_id)
+            await hub.wait(receipt.submission_id)
+            receipt = await hub.retry(receipt.submission_id, rerun=["model"] * has_once)
+        assert (await hub.wait(receipt.submission_id)).outcome == "completed"
+    assert mails == [first.submission_id]
