@@ -19,7 +19,6 @@ Rows of format 1 have no position, so each goes first as soon as it is asked for
 for an end that came after the failure, so such a *late* end takes its position only once it does.
 """
 
-from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
 from heapq import heappop, heappush
@@ -27,7 +26,7 @@ from heapq import heappop, heappush
 import attrs
 
 from coordinator_storage.errors import ReplayMismatch
-from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id
+from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id, last_lone_call
 
 
 class Uses:
@@ -55,7 +54,7 @@ class Uses:
         """Add them in the order of their uses."""
         self.records[use] = record
         self._by_digest.setdefault((record.kind, record.digest), deque()).append(use)
-        self.is_shared |= bool(record.is_shared)
+        self.is_shared |= record.is_shared == 1
 
     def begin(self, branch: object) -> None:
         self.is_shared |= self.in_flight > 0 or (branch is not None and self.branch not in (None, branch))
@@ -134,7 +133,7 @@ class Call(Activity):
     serial: int | None
     """It counts the calls of its frame that have its name. In a branch their order means nothing."""
     branches_at: int
-    """The highest position that the branches beside it had been handed when it began."""
+    """The highest position, late ones aside, that the branches beside it had been handed when it began."""
     ordinal: int = attrs.field(default=0, init=False)
     """It tells apart those that have its name and its arguments. It goes with the call's record."""
     row: CallRow = attrs.field(init=False, repr=False)
@@ -172,7 +171,7 @@ class Call(Activity):
 
     def start(self) -> None:
         self.has_started = True
-        if self.row.is_late or self.row.elapsed_ms is None:  # A retry may have reopened it.
+        if self.row.is_late:
             self.row.position = self.row.calls_begun = None
 
     def note_cancellation(self) -> None:
@@ -207,13 +206,6 @@ class Call(Activity):
         while call is not None:
             yield call
             call = call.outer
-
-
-def _last_lone_call(records: list[CallRow]) -> int:
-    """How many calls had begun when the frame's own task last stored one with no other in flight."""
-    begun = sorted(abs(record.calls_begun or 0) for record in records)
-    own = (abs(record.calls_begun or 0) for record in records if record.is_shared is None)
-    return max((count for count in own if bisect_right(begun, count) >= count), default=0)
 
 
 class Frame:
@@ -254,7 +246,7 @@ class Frame:
         self.is_concurrent = any(record.calls_begun is not None for record in records)
         if self.is_concurrent:
             self.follow(it for it in records if it.position is not None and it.has_ended and not it.is_late)
-            self._own_until = _last_lone_call([record for record in records if record.kind != "cancel"])
+            self._own_until = last_lone_call(records)
 
     def begin(self, kind: CallKind, name: str, digest: str, branch: object, unseen: object) -> Call:
         """`branch` is the caller's task, unless that is the frame's own.
@@ -315,12 +307,11 @@ class Frame:
         end has a later position than the rival, in the retry's replays and in later retries too.
         """
         rival = call.uses.records[call.uses.lowest]
-        was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
+        was_in_branch, is_in_branch = rival.is_shared in (0, -1), call.serial is None
         if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
             return True
-        if was_in_branch and rival.is_late and call.branches_at > (rival.position or 0):
-            return True
-        return was_in_branch and (rival.calls_begun is None or abs(rival.calls_begun) >= self._own_until)
+        may_go_further = rival.is_late and call.branches_at > (rival.position or 0)
+        return was_in_branch and (may_go_further or not rival.has_ended_before(self._own_until))
 
     def read_clock(self, call: Call, now: int) -> int:
         """Branches that ask together get one reading, so it does not matter which of them gets which."""
@@ -395,7 +386,7 @@ class Frame:
 
     def note_position(self, end: CallRow) -> None:
         self.last_position = max(self.last_position, end.position or 0)
-        if end.is_shared is not None:
+        if end.is_shared is not None and not end.is_late:
             self._branches_at = max(self._branches_at, end.position or 0)
 
     def become_concurrent(self) -> None:

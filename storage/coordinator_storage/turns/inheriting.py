@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from ..errors import InvalidInput
 from ..values import dumps, loads_optional
-from .calls import CallRow, call_id
+from .calls import CallRow, call_id, last_lone_call
 
 FAILURE_AS_RESULT = "pydantic_ai error"
 """That integration must raise a provider's error as its own class, so its step returns it under this key."""
@@ -82,6 +82,13 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
     return ends
 
 
+def _last_lone_calls(rows: list[CallRow]) -> dict[str, int]:
+    places: dict[str, list[CallRow]] = {}
+    for row in rows:
+        places.setdefault(row.place, []).append(row)
+    return {place: last_lone_call(calls) for place, calls in places.items()}
+
+
 def _make_late(row: CallRow) -> None:
     if row.position is not None and row.calls_begun is not None:
         row.make_late()
@@ -132,17 +139,18 @@ def inherit(
 
     reopened = {row.path for row in rows if runs_again(row)} | _named(rows, rerun)
     order_ends_at = _order_ends_at(rows, reopened)
+    lone_calls = _last_lone_calls(rows)
     inherited = []
     for row in rows:
         if row.kind == "cancel" or (row.path in skipped and row.once_key is None):
             continue
         new = _reopen(row) if row.path in reopened else replace(row)
         if row.path not in reopened and row.path not in dealt_with and is_interrupted(row):
-            new.status, new.result, new.position = "interrupted", None, None
+            new.status, new.result, new.position, new.calls_begun = "interrupted", None, None, None
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
             _make_late(new)
-        if row.is_shared is None and row.calls_begun and not new.calls_begun:
-            new.calls_begun = abs(row.calls_begun)  # It may be all that shows that the branches were done.
+        if row.is_shared == 0 and row.has_ended_before(lone_calls[row.place]):
+            new.is_shared = -1
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)

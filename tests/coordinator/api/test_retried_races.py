@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 import pytest
 
-from coordinator import StepFailed
+from coordinator import StepFailed, StepInterrupted
 
 from .rigs import CHAT, DAY, Gates, Outside, gather, retried, until, value_of
 
@@ -137,6 +137,16 @@ async def restart_in_a_retry(restarting, chat, gates):
 async def complete_by_a_retry(hub, receipt):
     assert (await hub.wait(receipt.submission_id)).outcome != "completed"
     assert (await retried(hub, receipt)).outcome == "completed"
+
+
+async def interrupt_a_retry(restarting, chat, gates, then):
+    if then == "restart":
+        await restart_in_a_retry(restarting, chat, gates)
+    else:
+        gates.open("restart")
+        async with restarting(chat) as hub:
+            failed = await hub.session("chat", "alice").prompt("go")
+            await complete_by_a_retry(hub, await hub.retry(failed.submission_id))
 
 
 @pytest.mark.virtual_time
@@ -442,13 +452,7 @@ async def test_a_branch_that_goes_further_later_on_takes_no_others_result(restar
         await turn.step("alone", value_of, None)
         await down_at_first(turn)
 
-    if then == "restart":
-        await restart_in_a_retry(restarting, chat, gates)
-    else:
-        gates.open("restart")
-        async with restarting(chat) as hub:
-            failed = await hub.session("chat", "alice").prompt("go")
-            await complete_by_a_retry(hub, await hub.retry(failed.submission_id))
+    await interrupt_a_retry(restarting, chat, gates, then)
     assert receipts == {"alice": "alice", "bob": "bob"}
 
 
@@ -493,3 +497,97 @@ async def test_a_changed_step_of_a_branch_stands_when_the_next_lone_step_fails(
             receipt = await hub.retry(receipt.submission_id, rerun=["model"] * has_once)
         assert (await hub.wait(receipt.submission_id)).outcome == "completed"
     assert mails == [first.submission_id]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("then", ["restart", "second retry"])
+async def test_going_on_alone_in_the_failed_turn_says_nothing_of_a_retrys_new_branches(restarting, then):
+    gates, runs, receipts = Gates(), [], {}
+
+    async def log():
+        await gates.stop_at("restart")
+        if len(runs) == 2:
+            raise ConnectionError("down")
+
+    async def chat(turn):
+        runs.append(None)
+        await gather(partial(turn.step, "in a branch", value_of, None))
+        try:
+            await turn.step("look up", down_at_first, turn)
+        except StepFailed:
+            for name in "undo", "alert", "apologize":
+                await turn.step(name, value_of, None)
+            raise
+
+        async def serve(who):
+            receipts[who] = await turn.step("mail", value_of, who)
+            await turn.step(f"log {who}", log)
+
+        for who in ("alice", "bob") if len(runs) == 2 else ("bob", "alice"):  # As a lock may let them in.
+            await gather(partial(serve, who))
+
+    await interrupt_a_retry(restarting, chat, gates, then)
+    assert receipts == {"alice": "alice", "bob": "bob"}
+
+
+@pytest.mark.virtual_time
+async def test_an_inherited_end_does_not_show_that_a_delayed_branch_has_gone_further(open_hub):
+    mails = []
+
+    async def chat(turn):
+        async def notify():
+            await anyio.sleep(1)
+            mails.append(await turn.step("mail", value_of, turn.submission_id, once=True))
+
+        with suppress(StepFailed):
+            await turn.step("log", down_at_first, turn)
+        await gather(notify, partial(turn.step, "slow", anyio.sleep, 5))
+        await turn.step("send", down_at_first, turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, receipt := await hub.session("chat", "alice").send("go"))
+    assert mails == [receipt.submission_id] * 2
+
+
+@pytest.mark.virtual_time
+async def test_an_interrupted_once_step_does_not_make_a_retry_wait_for_an_order(open_hub, caplog):
+    gates = Gates()
+
+    async def chat(turn):
+        if turn.retry_of:
+            await turn.step("check", value_of, None)
+        await turn.sleep("pause", 1)
+        with suppress(StepInterrupted):
+            await turn.step("pay", gates.stop_at, "pay", once=True)
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("pay")
+        await hub.abort(receipt.submission_id)
+        await complete_by_a_retry(hub, receipt)
+    assert "has not come to" not in caplog.text
+
+
+@pytest.mark.virtual_time
+async def test_a_branch_that_goes_further_takes_no_others_interrupted_step(open_hub):
+    paid = []
+
+    async def pay(who):
+        paid.append(who)
+        raise TimeoutError
+
+    async def chat(turn):
+        async def serve(who, delay, look_up_takes):
+            await anyio.sleep(delay)
+            with anyio.move_on_after(10), suppress(StepFailed, StepInterrupted):
+                if look_up_takes is not None:
+                    await turn.step("look up", lambda: anyio.sleep(0 if turn.retry_of else look_up_takes))
+                await turn.step("pay", pay, who, once=True)
+
+        await gather(partial(serve, "alice", 20, None), partial(serve, "bob", 0, DAY))
+        await turn.step("alone", value_of, None)
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        await retried(hub, await hub.session("chat", "alice").prompt("go"))
+    assert paid.count("alice") == 1
