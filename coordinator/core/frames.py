@@ -26,7 +26,7 @@ from heapq import heappop, heappush
 import attrs
 
 from coordinator_storage.errors import ReplayMismatch
-from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id, last_lone_call
+from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id, lone_calls
 
 
 class Uses:
@@ -166,7 +166,8 @@ class Call(Activity):
 
     def stamp(self, row: CallRow) -> None:
         """`row` is its own, about to be stored."""
-        row.is_shared = 1 if self.uses.is_shared else 0 if self.serial is None else None
+        in_branch = -1 if row.is_shared == -1 and not self.has_started else 0
+        row.is_shared = 1 if self.uses.is_shared else in_branch if self.serial is None else None
         row.ordinal, self.is_stored = self.ordinal, True
 
     def start(self) -> None:
@@ -246,7 +247,7 @@ class Frame:
         self.is_concurrent = any(record.calls_begun is not None for record in records)
         if self.is_concurrent:
             self.follow(it for it in records if it.position is not None and it.has_ended and not it.is_late)
-            self._own_until = last_lone_call(records)
+            self._own_until = max(lone_calls(records), default=0)
 
     def begin(self, kind: CallKind, name: str, digest: str, branch: object, unseen: object) -> Call:
         """`branch` is the caller's task, unless that is the frame's own.

@@ -95,7 +95,7 @@ class CallRow(Row):
         self.calls_begun = -abs(self.calls_begun or 1)
 
     def has_ended_before(self, lone_call: int) -> bool:
-        """Say whether this branch's call came before the `last_lone_call`, or that of an earlier turn."""
+        """Say whether this branch's call came before that lone call, or before one of an earlier turn."""
         return self.calls_begun is not None and (self.is_shared == -1 or 0 < self.calls_begun < lone_call)
 
     @property
@@ -197,12 +197,12 @@ TO_FORMAT_2: list[str | Table[Any]] = [
 ]
 
 
-def last_lone_call(rows: Iterable[CallRow]) -> int:
-    """How many calls of a place had begun when its own task last stored one with no other in flight."""
+def lone_calls(rows: Iterable[CallRow]) -> list[int]:
+    """How many calls of a place had begun each time that its own task stored one with no other in flight."""
     calls = [row for row in rows if row.kind != "cancel"]
     begun = sorted(abs(row.calls_begun or 0) for row in calls)
     own = (row.calls_begun or 0 for row in calls if row.is_shared is None and not row.is_late)
-    return max((count for count in own if bisect_right(begun, count) >= count), default=0)
+    return sorted(count for count in own if bisect_right(begun, count) >= count)
 
 
 def derive_id(*parts: str) -> str:

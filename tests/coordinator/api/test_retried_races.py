@@ -591,3 +591,68 @@ async def test_a_branch_that_goes_further_takes_no_others_interrupted_step(open_
     async with open_hub(chat) as hub:
         await retried(hub, await hub.session("chat", "alice").prompt("go"))
     assert paid.count("alice") == 1
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("cause", ["error", "abort"])
+async def test_cleanup_does_not_show_that_branches_which_were_cut_short_were_done(open_hub, cause):
+    mails = []
+
+    async def mail(who):
+        mails.append(who)
+
+    async def chat(turn):
+        lock = anyio.Lock()
+
+        async def log():
+            await anyio.sleep(DAY if cause == "abort" and not turn.retry_of else 2)
+            await down_at_first(turn)
+
+        async def serve(who):
+            await anyio.sleep(3 if who == ("alice" if turn.retry_of else "bob") else 0)
+            async with lock:
+                await turn.step("mail", mail, who)
+                await turn.step(f"log {who}", log)
+
+        try:
+            await gather(partial(serve, "alice"), partial(serve, "bob"))
+        finally:
+            with anyio.CancelScope(shield=True):
+                await turn.step("alert", value_of, None)
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await anyio.sleep(10)
+        await hub.abort(receipt.submission_id)
+        await complete_by_a_retry(hub, receipt)
+    assert mails == ["alice", "bob"]
+
+
+async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
+    gates, runs = Gates(), []
+
+    async def chat(turn):
+        runs.append(None)
+
+        async def think(name, _):
+            await gates.stop_at(name)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(turn.step, "slow", think, "slow", turn.submission_id)
+            group.start_soon(win, turn, group, think)
+        await turn.step("alone", value_of, None)
+        if len(runs) < 3:
+            raise ConnectionError("down")
+
+    async def win(turn, group, think):
+        await turn.step("fast", think, "fast", turn.submission_id)
+        group.cancel_scope.cancel()
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("slow")
+        gates.open("fast")
+        await hub.wait(receipt.submission_id)
+        await complete_by_a_retry(hub, await hub.retry(receipt.submission_id))
+    assert sorted(gates.arrivals) == ["fast", "slow"]
+    assert "has not come to" not in caplog.text
