@@ -90,3 +90,7 @@ def test_a_notice_that_was_claimed_before_an_abort_may_have_its_cleanup_replay_l
 
 def test_a_session_may_say_that_it_is_restarting_before_it_names_a_cause():
     assert built_in().check(2062990).submissions
+
+
+def test_an_attempt_that_a_fault_has_ended_does_not_show_that_its_turn_only_waits():
+    assert built_in().check(2130360).submissions

@@ -176,7 +176,7 @@ class Bursts(Feature):
             if self._rival is not None:
                 await (turn.step("think", sleep, 1) if self._rival == "step" else turn.sleep("rest", 1))
             is_busy = False
-            if is_alive():
+            if is_alive() and turn.cancel_reason is None:
                 self._only_hopes_since = self.disturbances()
 
         async with beside(rival):
