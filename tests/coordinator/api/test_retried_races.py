@@ -637,16 +637,10 @@ async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
         async def think(name, _):
             await gates.stop_at(name)
 
-        async with anyio.create_task_group() as group:
-            group.start_soon(turn.step, "slow", think, "slow", turn.submission_id)
-            group.start_soon(win, turn, group, think)
+        await race(**{it: partial(turn.step, it, think, it, turn.submission_id) for it in ("slow", "fast")})
         await turn.step("alone", value_of, None)
         if len(runs) < 3:
             raise ConnectionError("down")
-
-    async def win(turn, group, think):
-        await turn.step("fast", think, "fast", turn.submission_id)
-        group.cancel_scope.cancel()
 
     async with open_hub(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
