@@ -86,7 +86,8 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
 def _of_finished_branches(rows: list[CallRow], reopened: Collection[str]) -> Iterator[str]:
     """The paths of branches' calls after which the handler went on alone.
 
-    Cleanup does not count. So a cancellation or a branch's failure rules out all between two lone calls.
+    The turn's cancellation or a branch's failed call rules out all between two lone calls, since the second
+    may be cleanup. Cleanup after anything else, such as a plain `raise`, is taken for going on.
     """
     places: dict[str, list[CallRow]] = {}
     for row in rows:

@@ -650,3 +650,45 @@ async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
         await complete_by_a_retry(hub, await hub.retry(receipt.submission_id))
     assert sorted(gates.arrivals) == ["fast", "slow"]
     assert "has not come to" not in caplog.text
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("cause", ["a raise", "a timeout", "its own step"])
+async def test_branches_that_name_their_steps_apart_may_swap_places_in_a_retry(open_hub, cause):
+    mails = []
+
+    async def mail(who):
+        mails.append(who)
+
+    async def chat(turn):
+        lock, fails_by = anyio.Lock(), None if turn.retry_of else cause
+
+        async def check():
+            await anyio.sleep(2)
+            if fails_by:
+                raise ConnectionError("down")
+
+        async def serve(who):
+            await anyio.sleep(3 if who == ("bob" if fails_by else "alice") else 0)
+            async with lock:
+                await turn.step(f"mail {who}", mail, who)
+                if fails_by == "a raise":
+                    raise ValueError("bad address")
+                await turn.step(f"log {who}", anyio.sleep, DAY if fails_by else 0)
+
+        try:
+            with anyio.fail_after(2.5 if fails_by == "a timeout" else None):
+                async with anyio.create_task_group() as group:
+                    group.start_soon(serve, "alice")
+                    group.start_soon(serve, "bob")
+                    if cause == "its own step":
+                        await turn.step("check", check)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await turn.step("alert", value_of, None)
+
+    async with open_hub(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        assert (await hub.wait(receipt.submission_id)).outcome == "failed"
+        assert (await retried(hub, receipt)).outcome == "completed"
+    assert mails == ["alice", "bob"]
