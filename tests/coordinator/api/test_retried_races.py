@@ -665,8 +665,7 @@ async def test_branches_that_name_their_steps_apart_may_swap_places_in_a_retry(o
 
         async def check():
             await anyio.sleep(2)
-            if fails_by:
-                raise ConnectionError("down")
+            await down_at_first(turn)
 
         async def serve(who):
             await anyio.sleep(3 if who == ("bob" if fails_by else "alice") else 0)
