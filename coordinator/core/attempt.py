@@ -94,8 +94,15 @@ class Attempt:
         self.number = row.attempt_count
         self.retried: Sequence[str] = retried_by(row.origin) if row.origin else ()
         """The submissions whose calls it has inherited, the newest first."""
-        reuses = bool(self.retried) or settings.agents[input.agent].on_change == "reuse"
-        self.replay = Replay(row.submission_id, row.session_key, records, timers.now, reuses=reuses)
+        reuses = settings.agents[input.agent].on_change == "reuse"
+        self.replay = Replay(
+            row.submission_id,
+            row.session_key,
+            records,
+            timers.now,
+            reuses=reuses,
+            is_retry=bool(self.retried),
+        )
         self.ending: CancelReason | None = None
         self.cancel_reason: CancelReason | None = None
         """What the handler has been told."""

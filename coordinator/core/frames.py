@@ -19,6 +19,7 @@ Rows of format 1 have no position, so each goes first as soon as it is asked for
 for an end that came after the failure, so such a *late* end takes its position only once it does.
 """
 
+from bisect import bisect_right
 from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator
 from heapq import heappop, heappush
@@ -26,7 +27,7 @@ from heapq import heappop, heappush
 import attrs
 
 from coordinator_storage.errors import ReplayMismatch
-from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id, lone_calls
+from coordinator_storage.turns.calls import CallKind, CallRow, call_id, derive_id
 
 
 class Uses:
@@ -132,8 +133,6 @@ class Call(Activity):
     uses: Uses
     serial: int | None
     """It counts the calls of its frame that have its name. In a branch their order means nothing."""
-    branches_at: int
-    """The highest position, late ones aside, that the branches beside it had been handed when it began."""
     ordinal: int = attrs.field(default=0, init=False)
     """It tells apart those that have its name and its arguments. It goes with the call's record."""
     row: CallRow = attrs.field(init=False, repr=False)
@@ -166,8 +165,7 @@ class Call(Activity):
 
     def stamp(self, row: CallRow) -> None:
         """`row` is its own, about to be stored."""
-        in_branch = -1 if row.is_shared == -1 and not self.has_started else 0
-        row.is_shared = 1 if self.uses.is_shared else in_branch if self.serial is None else None
+        row.is_shared = 1 if self.uses.is_shared else 0 if self.serial is None else None
         row.ordinal, self.is_stored = self.ordinal, True
 
     def start(self) -> None:
@@ -209,13 +207,20 @@ class Call(Activity):
             call = call.outer
 
 
+def _last_lone_call(records: list[CallRow]) -> int:
+    """How many calls of a place had begun when its own task last stored one with no other in flight."""
+    calls = [it for it in records if it.kind != "cancel"]
+    begun = sorted(it.calls_begun or 0 for it in calls)
+    own = (it.calls_begun or 0 for it in calls if it.is_shared is None)
+    return max((count for count in own if bisect_right(begun, count) >= count), default=0)
+
+
 class Frame:
     """The handler, or one try of `step`."""
 
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
-        "_branches_at",
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -234,7 +239,7 @@ class Frame:
         self._counts: dict[tuple[str, str | None], int] = {}
         self._in_flight: dict[tuple[str, str], tuple[object, int]] = {}
         self._passed_over: dict[str, None] = {}
-        self._own_until = self._branches_at = 0
+        self._own_until = 0
         self._ordinals: Container[tuple[str, str, int | None]] = ()
         self._reading = (-1, 0)
 
@@ -247,7 +252,7 @@ class Frame:
         self.is_concurrent = any(record.calls_begun is not None for record in records)
         if self.is_concurrent:
             self.follow(it for it in records if it.position is not None and it.has_ended and not it.is_late)
-            self._own_until = max(lone_calls(records), default=0)
+            self._own_until = _last_lone_call(records)
 
     def begin(self, kind: CallKind, name: str, digest: str, branch: object, unseen: object) -> Call:
         """`branch` is the caller's task, unless that is the frame's own.
@@ -260,8 +265,6 @@ class Frame:
                 f"{name!r} is in flight twice with the same JSON arguments, so a replay could mix them up; "
                 "name each apart, or pass what differs as an argument"
             )
-        if branch is None and not self._in_flight:
-            self._branches_at = 0
         self._in_flight[name, digest] = first, count + 1
         self.begun += 1
         uses = self.uses.get(name) or self.uses.setdefault(name, Uses())
@@ -271,7 +274,7 @@ class Frame:
             serial = self._counts[name, None] = self._counts.get((name, None), 0) + 1
         else:
             self.is_concurrent = True
-        return Call(self.step, self, kind, name, digest, uses, serial, self._branches_at)
+        return Call(self.step, self, kind, name, digest, uses, serial)
 
     def end(self, call: Call) -> None:
         first, count = self._in_flight.pop((call.name, call.digest))
@@ -282,6 +285,10 @@ class Frame:
     def pass_over(self, name: str) -> None:
         """A call was taken for a new one, although that name has records left."""
         self._passed_over[name] = None
+
+    @property
+    def has_passed_over(self) -> bool:
+        return bool(self._passed_over)
 
     def ordinal_for(self, call: Call) -> int:
         """Any of several identical calls may have been cut short. It gets the ordinal that is left."""
@@ -303,16 +310,12 @@ class Frame:
         Even if one branch alone had used the name, others may have been about to. That is ruled out once
         the frame's own task has gone on to a later call with none in flight beside it, as it does when its
         branches are done. Otherwise `on_change="reuse"` could keep no step of a branch.
-
-        But in a retry a branch can go further than it did, once a call that was reopened has ended. That
-        end has a later position than the rival, in the retry's replays and in later retries too.
         """
         rival = call.uses.records[call.uses.lowest]
-        was_in_branch, is_in_branch = rival.is_shared in (0, -1), call.serial is None
+        was_in_branch, is_in_branch = rival.is_shared == 0, call.serial is None
         if call.uses.is_shared or (rival.ordinal is not None and was_in_branch != is_in_branch):
             return True
-        may_go_further = rival.is_late and call.branches_at > (rival.position or 0)
-        return was_in_branch and (may_go_further or not rival.has_ended_before(self._own_until))
+        return was_in_branch and not 0 < (rival.calls_begun or 0) < self._own_until
 
     def read_clock(self, call: Call, now: int) -> int:
         """Branches that ask together get one reading, so it does not matter which of them gets which."""
@@ -387,8 +390,6 @@ class Frame:
 
     def note_position(self, end: CallRow) -> None:
         self.last_position = max(self.last_position, end.position or 0)
-        if end.is_shared is not None and not end.is_late:
-            self._branches_at = max(self._branches_at, end.position or 0)
 
     def become_concurrent(self) -> None:
         self.is_concurrent = True

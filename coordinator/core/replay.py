@@ -21,7 +21,7 @@ logger = logging.getLogger("coordinator")
 class Replay:
     """`clock` is monotonic. `records` are the outlines of what is stored, or `None` in a first attempt.
 
-    With `reuses`, a finished call's record stands although its arguments have changed.
+    With `reuses`, and in a retry, a finished call's record stands although its arguments have changed.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Replay:
         clock: Callable[[], float],
         *,
         reuses: bool = False,
+        is_retry: bool = False,
     ) -> None:
         self.is_live = records is None
         """Whether the handler has got past what it did before, and so can be cancelled where it stands."""
@@ -53,7 +54,8 @@ class Replay:
         self._submission_id = submission_id
         self._session_key = session_key
         self._clock = clock
-        self._reuses = reuses
+        self._reuses = reuses or is_retry
+        self._is_retry = is_retry
         self._places: dict[str, dict[str, Uses]] = {}
         self._frames: dict[str, Frame] = {}
         self._calls: dict[str, Call] = {}
@@ -163,11 +165,19 @@ class Replay:
         self._claim(call, use or uses.lowest)
         return True
 
+    def may_be_anothers(self, call: Call) -> bool:
+        """Say whether the call's rival may belong to another task.
+
+        In a retry it always may if the call is a branch's. The failure may have stopped that branch before
+        it got here, and no record tells: cleanup after a plain `raise` looks like a handler that went on.
+        """
+        return (self._is_retry and call.serial is None) or call.frame.may_be_anothers(call)
+
     def claim_changed(
         self, call: Call, once: bool, due_at: int | None, in_format_1: Callable[[], Json] | None
     ) -> CallRow | None:
         """For a call that has a rival. Returns the rival if that is a question which must be set aside."""
-        may_be_anothers = call.frame.may_be_anothers(call)
+        may_be_anothers = self.may_be_anothers(call)
         if may_be_anothers and not once and call.kind != "sleep":
             # Behind a semaphore, the rival's own call may not begin until this one has ended.
             call.frame.pass_over(call.name)

@@ -12,6 +12,7 @@ while in which nothing happens, the old order is given up.
 A retry holds a call that was cancelled in the same way. If it lost a race, the ends before its own cancel
 it again. If they do not, the cause was an error or a timeout, and the ends after it may be of cleanup that
 will never come. To wait for those would use up that timeout in every retry, so they are made late.
+So they are if a call whose arguments have changed runs again, and leaves its old end unclaimed.
 """
 
 import logging
@@ -182,7 +183,8 @@ class Sequencer:
         patience = math.inf
         if recorded is not None:
             patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
-        if recorded is not None and self._losers and await self._let_losers_go(stirred, recorded):
+        if recorded is not None and self._may_never_come(recorded):
+            await self._make_late_when_quiet(stirred)
             return
         with trio.move_on_after(patience):
             await stirred.wait()
@@ -196,22 +198,22 @@ class Sequencer:
             )
             self.give_up()
 
-    async def _let_losers_go(self, stirred: Future[None], awaited: CallRow) -> bool:
-        """Say whether the order has moved on, as it does if a loser outlasts its place by a quiet second."""
+    def _may_never_come(self, end: CallRow) -> bool:
+        """Say whether it is inherited, and the retry may have left the way that led to it."""
+        position = end.position or 0
+        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
+        if position >= self._attempt.row.sequence or end.kind == "cancel":
+            return False
+        return self._frame.has_passed_over or any(it < position for it in self._losers.values())
+
+    async def _make_late_when_quiet(self, stirred: Future[None]) -> None:
         with trio.move_on_after(_QUIET_SECONDS):
             await stirred.wait()
         await let_the_loop_settle()
-        if stirred.done or self._attempt.replay.journal_uses:
-            return True
-        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
-        first_own = self._attempt.row.sequence
-        if not min(self._losers.values(), default=first_own) < (awaited.position or 0) < first_own:
-            return False
-        ends = self._frame.make_late(first_own)
-        for end in ends:
-            self._store_late(end.call_id)
-        self._release()
-        return bool(ends)
+        if not (stirred.done or self._attempt.replay.journal_uses):
+            for end in self._frame.make_late(self._attempt.row.sequence):
+                self._store_late(end.call_id)
+            self._release()
 
     def give_up(self) -> None:
         self._environment.reached("replay.diverged")

@@ -327,7 +327,7 @@ class Recorder:
         replay = self.replay
         if call.frame.is_concurrent:  # The rival may be that of a call which is just beginning.
             await let_the_loop_settle()
-            if once and call.uses.lowest in call.uses.records and call.frame.may_be_anothers(call):
+            if once and call.uses.lowest in call.uses.records and replay.may_be_anothers(call):
                 await self._sequencer(call.frame).wait_until_caught_up()
             if replay.claim_own(call):
                 return

@@ -1,8 +1,6 @@
 """How recorded calls are identified and stored."""
 
 import hashlib
-from bisect import bisect_right
-from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote
 
@@ -59,10 +57,7 @@ class CallRow(Row):
     elapsed_ms: int | None = None
     """How long the handler, or the try of the step around the call, had been running."""
     is_shared: int | None = None
-    """1 once several tasks have used this name in its place. Otherwise 0 if a branch made the call.
-
-    A retry makes that -1 if the handler had gone on alone since, as the counts of two turns do not compare.
-    """
+    """1 once several tasks have used this name in its place. Otherwise 0 if a branch made the call."""
     tries: int | None = None
     """For a step, how many tries have ended, or for a `once` step begun."""
     once_key: str | None = None
@@ -93,10 +88,6 @@ class CallRow(Row):
 
     def make_late(self) -> None:
         self.calls_begun = -abs(self.calls_begun or 1)
-
-    def has_ended_before(self, lone_call: int) -> bool:
-        """Say whether this branch's call came before that lone call, or before one of an earlier turn."""
-        return self.calls_begun is not None and (self.is_shared == -1 or 0 < self.calls_begun < lone_call)
 
     @property
     def last_error(self) -> str | None:
@@ -195,14 +186,6 @@ TO_FORMAT_2: list[str | Table[Any]] = [
     *(f'alter table calls add column "{name}" text' for name in ("route", "answer_schema", "spans")),
     ANSWER_KEYS,
 ]
-
-
-def lone_calls(rows: Iterable[CallRow]) -> list[int]:
-    """How many calls of a place had begun each time that its own task stored one with no other in flight."""
-    calls = [row for row in rows if row.kind != "cancel"]
-    begun = sorted(abs(row.calls_begun or 0) for row in calls)
-    own = (row.calls_begun or 0 for row in calls if row.is_shared is None and not row.is_late)
-    return sorted(count for count in own if bisect_right(begun, count) >= count)
 
 
 def derive_id(*parts: str) -> str:

@@ -18,14 +18,13 @@ that is reopened keeps its position in the same way, in case it lost a race and 
 
 import math
 import re
-from bisect import bisect_right
 from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
 from ..errors import InvalidInput
 from ..values import dumps, loads_optional
-from .calls import CallRow, call_id, lone_calls
+from .calls import CallRow, call_id
 
 FAILURE_AS_RESULT = "pydantic_ai error"
 """That integration must raise a provider's error as its own class, so its step returns it under this key."""
@@ -83,28 +82,6 @@ def _order_ends_at(rows: list[CallRow], reopened: Collection[str]) -> dict[str, 
     return ends
 
 
-def _of_finished_branches(rows: list[CallRow], reopened: Collection[str]) -> Iterator[str]:
-    """The paths of branches' calls after which the handler went on alone.
-
-    The turn's cancellation or a branch's failed call rules out all between two lone calls, since the second
-    may be cleanup. Cleanup after anything else, such as a plain `raise`, is taken for going on.
-    """
-    places: dict[str, list[CallRow]] = {}
-    for row in rows:
-        places.setdefault(row.place, []).append(row)
-    for calls in places.values():
-        lone = lone_calls(calls)
-        failures = (
-            it for it in calls if it.is_shared is not None and it.path in reopened and _has_failed(it)
-        )
-        cancellations = (it for it in calls if it.kind == "cancel")
-        cut_short = {bisect_right(lone, it.calls_begun or 0) for it in (*failures, *cancellations)}
-        for row in calls if lone else ():
-            is_cut_short = bisect_right(lone, row.calls_begun or 0) in cut_short
-            if row.is_shared == 0 and row.has_ended_before(lone[-1]) and not is_cut_short:
-                yield row.path
-
-
 def _make_late(row: CallRow) -> None:
     if row.position is not None and row.calls_begun is not None:
         row.make_late()
@@ -155,7 +132,6 @@ def inherit(
 
     reopened = {row.path for row in rows if runs_again(row)} | _named(rows, rerun)
     order_ends_at = _order_ends_at(rows, reopened)
-    of_finished_branches = set(_of_finished_branches(rows, reopened))
     inherited = []
     for row in rows:
         if row.kind == "cancel" or (row.path in skipped and row.once_key is None):
@@ -165,8 +141,6 @@ def inherit(
             new.status, new.result, new.position, new.calls_begun = "interrupted", None, None, None
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
             _make_late(new)
-        if row.path in of_finished_branches:
-            new.is_shared = -1
         new.submission_id, new.session_key = submission_id, session_key
         new.call_id = call_id(submission_id, row.path)
         inherited.append(new)

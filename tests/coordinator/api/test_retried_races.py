@@ -372,27 +372,6 @@ async def test_a_result_from_after_the_failure_does_not_go_to_another_branch(ope
 
 
 @pytest.mark.virtual_time
-async def test_a_changed_step_that_stood_in_a_retry_stands_in_its_replay(restarting):
-    gates, mails = Gates(), []
-
-    async def chat(turn):
-        async def enrich():
-            with anyio.move_on_after(10):
-                await turn.step("look up", lambda: anyio.sleep(0 if turn.retry_of else DAY))
-
-        async def mail():
-            mails.append(await turn.step("mail", value_of, turn.submission_id))
-
-        await gather(enrich, mail)
-        await turn.step("alone", value_of, None)
-        await down_at_first(turn)
-        await turn.step("send", gates.stop_at, "restart")
-
-    failed = await restart_in_a_retry(restarting, chat, gates)
-    assert mails == [failed.submission_id] * 3
-
-
-@pytest.mark.virtual_time
 @pytest.mark.parametrize("fails", [False, True], ids=["timed out", "failed"])
 async def test_a_branch_that_goes_further_in_the_retry_takes_no_others_result(open_hub, fails):
     mails = []
@@ -421,132 +400,6 @@ async def test_a_branch_that_goes_further_in_the_retry_takes_no_others_result(op
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert mails == ["alice", "bob"]
-
-
-@pytest.mark.virtual_time
-@pytest.mark.parametrize("then", ["restart", "second retry"])
-@pytest.mark.parametrize("is_in_a_task", [False, True])
-async def test_a_branch_that_goes_further_later_on_takes_no_others_result(restarting, then, is_in_a_task):
-    gates, looks, receipts = Gates(), [], {}
-
-    async def look_up():
-        looks.append(None)
-        if len(looks) == 1:
-            await anyio.sleep(DAY)
-        await gates.stop_at("restart")
-        if len(looks) == 2:
-            raise ConnectionError("down")
-
-    async def chat(turn):
-        async def serve_alice():
-            await anyio.sleep(5)
-            receipts["alice"] = await turn.step("mail", value_of, "alice")
-
-        async def serve_bob():
-            with anyio.move_on_after(3):
-                step = partial(turn.step, "look up", look_up)
-                await (gather(step) if is_in_a_task else step())
-                receipts["bob"] = await turn.step("mail", value_of, "bob")
-
-        await gather(serve_alice, serve_bob)
-        await turn.step("alone", value_of, None)
-        await down_at_first(turn)
-
-    await interrupt_a_retry(restarting, chat, gates, then)
-    assert receipts == {"alice": "alice", "bob": "bob"}
-
-
-@pytest.mark.parametrize("once", [False, True])
-@pytest.mark.parametrize("handled", [None, "by the handler", "in a branch"])
-@pytest.mark.parametrize("cause", ["error", "abort", "timeout of a once step"])
-async def test_a_changed_step_of_a_branch_stands_when_the_next_lone_step_fails(
-    open_hub, cause, handled, once
-):
-    gates, mails, tries, has_once = Gates(), [], [], cause == "timeout of a once step"
-
-    async def mail(text):
-        mails.append(text)
-
-    async def model():
-        tries.append(None)
-        if len(tries) < 3:
-            if cause == "abort":
-                await gates.stop_at(len(tries))
-            raise TimeoutError
-
-    async def chat(turn):
-        async def log():
-            with suppress(StepFailed):
-                await turn.step("log", down_at_first, turn)
-
-        if handled == "in a branch":
-            await gather(log)
-            await turn.step("alone", value_of, None)
-        elif handled:
-            await log()
-        await gather(partial(turn.step, "mail", mail, turn.submission_id, once=once))
-        await turn.step("model", model, once=has_once)
-
-    async with open_hub(chat) as hub:
-        first = receipt = await hub.session("chat", "alice").send("go")
-        for number in 1, 2:
-            if cause == "abort":
-                await gates.reached(number)
-                await hub.abort(receipt.submission_id)
-            await hub.wait(receipt.submission_id)
-            receipt = await hub.retry(receipt.submission_id, rerun=["model"] * has_once)
-        assert (await hub.wait(receipt.submission_id)).outcome == "completed"
-    assert mails == [first.submission_id]
-
-
-@pytest.mark.virtual_time
-@pytest.mark.parametrize("then", ["restart", "second retry"])
-async def test_going_on_alone_in_the_failed_turn_says_nothing_of_a_retrys_new_branches(restarting, then):
-    gates, runs, receipts = Gates(), [], {}
-
-    async def log():
-        await gates.stop_at("restart")
-        if len(runs) == 2:
-            raise ConnectionError("down")
-
-    async def chat(turn):
-        runs.append(None)
-        await gather(partial(turn.step, "in a branch", value_of, None))
-        try:
-            await turn.step("look up", down_at_first, turn)
-        except StepFailed:
-            for name in "undo", "alert", "apologize":
-                await turn.step(name, value_of, None)
-            raise
-
-        async def serve(who):
-            receipts[who] = await turn.step("mail", value_of, who)
-            await turn.step(f"log {who}", log)
-
-        for who in ("alice", "bob") if len(runs) == 2 else ("bob", "alice"):  # As a lock may let them in.
-            await gather(partial(serve, who))
-
-    await interrupt_a_retry(restarting, chat, gates, then)
-    assert receipts == {"alice": "alice", "bob": "bob"}
-
-
-@pytest.mark.virtual_time
-async def test_an_inherited_end_does_not_show_that_a_delayed_branch_has_gone_further(open_hub):
-    mails = []
-
-    async def chat(turn):
-        async def notify():
-            await anyio.sleep(1)
-            mails.append(await turn.step("mail", value_of, turn.submission_id, once=True))
-
-        with suppress(StepFailed):
-            await turn.step("log", down_at_first, turn)
-        await gather(notify, partial(turn.step, "slow", anyio.sleep, 5))
-        await turn.step("send", down_at_first, turn)
-
-    async with open_hub(chat) as hub:
-        await complete_by_a_retry(hub, receipt := await hub.session("chat", "alice").send("go"))
-    assert mails == [receipt.submission_id] * 2
 
 
 @pytest.mark.virtual_time
@@ -594,67 +447,8 @@ async def test_a_branch_that_goes_further_takes_no_others_interrupted_step(open_
 
 
 @pytest.mark.virtual_time
-@pytest.mark.parametrize("cause", ["error", "abort"])
-async def test_cleanup_does_not_show_that_branches_which_were_cut_short_were_done(open_hub, cause):
-    mails = []
-
-    async def mail(who):
-        mails.append(who)
-
-    async def chat(turn):
-        lock = anyio.Lock()
-
-        async def log():
-            await anyio.sleep(DAY if cause == "abort" and not turn.retry_of else 2)
-            await down_at_first(turn)
-
-        async def serve(who):
-            await anyio.sleep(3 if who == ("alice" if turn.retry_of else "bob") else 0)
-            async with lock:
-                await turn.step("mail", mail, who)
-                await turn.step(f"log {who}", log)
-
-        try:
-            await gather(partial(serve, "alice"), partial(serve, "bob"))
-        finally:
-            with anyio.CancelScope(shield=True):
-                await turn.step("alert", value_of, None)
-
-    async with open_hub(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await anyio.sleep(10)
-        await hub.abort(receipt.submission_id)
-        await complete_by_a_retry(hub, receipt)
-    assert mails == ["alice", "bob"]
-
-
-async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
-    gates, runs = Gates(), []
-
-    async def chat(turn):
-        runs.append(None)
-
-        async def think(name, _):
-            await gates.stop_at(name)
-
-        await race(**{it: partial(turn.step, it, think, it, turn.submission_id) for it in ("slow", "fast")})
-        await turn.step("alone", value_of, None)
-        if len(runs) < 3:
-            raise ConnectionError("down")
-
-    async with open_hub(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await gates.reached("slow")
-        gates.open("fast")
-        await hub.wait(receipt.submission_id)
-        await complete_by_a_retry(hub, await hub.retry(receipt.submission_id))
-    assert sorted(gates.arrivals) == ["fast", "slow"]
-    assert "has not come to" not in caplog.text
-
-
-@pytest.mark.virtual_time
-@pytest.mark.parametrize("cause", ["a raise", "a timeout", "its own step"])
-async def test_branches_that_name_their_steps_apart_may_swap_places_in_a_retry(open_hub, cause):
+@pytest.mark.parametrize("cause", ["a raise", "a timeout", "its own step", "an abort"])
+async def test_branches_that_share_a_name_may_swap_places_in_a_retry(open_hub, cause):
     mails = []
 
     async def mail(who):
@@ -670,7 +464,7 @@ async def test_branches_that_name_their_steps_apart_may_swap_places_in_a_retry(o
         async def serve(who):
             await anyio.sleep(3 if who == ("bob" if fails_by else "alice") else 0)
             async with lock:
-                await turn.step(f"mail {who}", mail, who)
+                await turn.step("mail", mail, who)
                 if fails_by == "a raise":
                     raise ValueError("bad address")
                 await turn.step(f"log {who}", anyio.sleep, DAY if fails_by else 0)
@@ -688,6 +482,97 @@ async def test_branches_that_name_their_steps_apart_may_swap_places_in_a_retry(o
 
     async with open_hub(chat) as hub:
         receipt = await hub.session("chat", "alice").send("go")
-        assert (await hub.wait(receipt.submission_id)).outcome == "failed"
-        assert (await retried(hub, receipt)).outcome == "completed"
+        await anyio.sleep(10)
+        await hub.abort(receipt.submission_id)
+        await complete_by_a_retry(hub, receipt)
     assert mails == ["alice", "bob"]
+
+
+@pytest.mark.virtual_time
+async def test_a_mended_branch_takes_no_result_of_one_that_is_replayed_after_it(open_hub):
+    mails = []
+
+    async def mail(who):
+        mails.append(who)
+
+    async def chat(turn):
+        async def serve(who, seconds):
+            await turn.step("draft", anyio.sleep, seconds)
+            if who == "alice" or turn.retry_of:
+                await turn.step("mail", mail, who)
+
+        await gather(partial(serve, "alice", 2), partial(serve, "bob", 1))
+        await turn.step("report", down_at_first, turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert mails == ["alice", "bob"]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("then", ["restart", "second retry"])
+async def test_a_branchs_changed_step_runs_once_more_without_waiting_for_its_old_end(
+    restarting, then, caplog
+):
+    gates, runs, drafts = Gates(), [], []
+
+    async def draft(is_retry):
+        drafts.append(is_retry)
+        await anyio.sleep(20)
+
+    async def send():
+        if len(runs) > 1:
+            await gates.stop_at("restart")
+        if len(runs) < 3:
+            raise ConnectionError("down")
+
+    async def chat(turn):
+        runs.append(None)
+        with anyio.fail_after(22):
+            await gather(partial(turn.step, "draft", draft, bool(turn.retry_of)))
+        await turn.step("send", send)
+
+    await interrupt_a_retry(restarting, chat, gates, then)
+    assert (len(runs), drafts) == (3, [False, True])
+    assert "has not come to" not in caplog.text
+
+
+@pytest.mark.virtual_time
+async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
+    gates, runs = Gates(), []
+
+    async def chat(turn):
+        runs.append(None)
+
+        async def think(_):
+            await gates.stop_at("slow")
+
+        await race(
+            slow=partial(turn.step, "slow", think, turn.submission_id),
+            fast=partial(turn.step, "fast", gates.reached, "slow"),
+        )
+        await turn.step("alone", value_of, None)
+        if len(runs) < 3:
+            raise ConnectionError("down")
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        await complete_by_a_retry(hub, await hub.retry(failed.submission_id))
+    assert gates.arrivals == ["slow"]
+    assert "has not come to" not in caplog.text
+
+
+async def test_a_branchs_changed_once_step_is_refused_in_a_retry(open_hub):
+    paid = []
+
+    async def pay(reference):
+        paid.append(reference)
+
+    async def chat(turn):
+        await gather(partial(turn.step, "pay", pay, turn.submission_id, once=True))
+        await turn.step("send", down_at_first, turn)
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        assert "ReplayMismatch" in repr((await retried(hub, failed)).error)
+    assert paid == [failed.submission_id]
