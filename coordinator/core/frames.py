@@ -150,8 +150,7 @@ class Call(Activity):
         self.earlier = self.uses.claim(use)
         self.is_stored = self.earlier is not None
         self.ordinal = self.frame.ordinal_for(self)
-        if self.earlier is not None:
-            self.frame.place(self.earlier)
+        self.frame.place(self.earlier)
 
     def adopt(self, stored: CallRow) -> None:
         """Go on from its row as the session has it. What is yet to run takes its present arguments."""
@@ -185,7 +184,7 @@ class Call(Activity):
         """
         if (earlier := self.earlier) is None or end.status != "cancelled":
             return False
-        return earlier.status == "running" and earlier.elapsed_ms is None and not self.has_started
+        return not earlier.has_ended and earlier.elapsed_ms is None and not self.has_started
 
     @property
     def once_key(self) -> str:
@@ -221,6 +220,7 @@ class Frame:
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
+        "has_new_calls",
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -229,6 +229,8 @@ class Frame:
         self.began_at = began_at
         self.begun = 0
         self.is_concurrent = False
+        self.has_new_calls = False
+        """Whether it has made one of which earlier attempts left no record."""
         self.order: OrderedDict[str, CallRow] = OrderedDict()
         """The ends that are not yet handed back. Those of earlier attempts come first, unless late."""
         self.last_position = 0
@@ -286,10 +288,6 @@ class Frame:
         """A call was taken for a new one, although that name has records left."""
         self._passed_over[name] = None
 
-    @property
-    def has_passed_over(self) -> bool:
-        return bool(self._passed_over)
-
     def ordinal_for(self, call: Call) -> int:
         """Any of several identical calls may have been cut short. It gets the ordinal that is left."""
         earlier, kind = call.earlier, (call.name, call.digest)
@@ -335,11 +333,13 @@ class Frame:
         self.remove(end.call_id)
         self.order[end.call_id] = end
 
-    def place(self, record: CallRow) -> None:
+    def place(self, record: CallRow | None) -> None:
         """Give an end that was just asked for its place in the order, if it has none."""
-        if not record.has_ended or record.call_id in self.order or record.status == "cancelled":
+        if record is None:
+            self.has_new_calls = True
+        elif not record.has_ended or record.call_id in self.order or record.status == "cancelled":
             return
-        if record.is_late:
+        elif record.is_late:
             self.place_late(record)
         else:  # It came before the frame was concurrent, and so before all the others.
             self.order[record.call_id] = record

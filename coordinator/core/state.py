@@ -22,11 +22,12 @@ from coordinator_storage.turns.changes import (
     Change,
     Path,
     applied,
+    change_of,
     describe,
     differences,
     merged,
     rebased,
-    sizes_before,
+    size_before,
 )
 from coordinator_storage.values import Cleaner, Json, Limits, dumps, loads
 
@@ -50,6 +51,8 @@ class TurnState:
         self._user: Call | _Anyone | None = _Anyone.ANYONE
         self._changed: dict[Call, dict[Path, Change]] = {}
         """For each running step, the parts that it changed."""
+        self._mingled: set[Call] = set()
+        """The running steps whose parts may hold the changes of other code too."""
         self._resumed: list[Call] = []
         """The steps whose coroutines are executing, the innermost last."""
         self._unseen: dict[Call, bool] = {}
@@ -127,10 +130,18 @@ class TurnState:
             if self._changed and dumps(old) != dumps(self._seen):
                 records = [self._changed[step] for step in self._authors() if step in self._changed]
                 for path, start in differences(old, self._seen, ()) if records else ():
-                    change = Change(start, before.get(path) is not self._containers.get(path))
-                    for parts in records if change != (SAME_ORDER, False) else ():
+                    change = change_of(old, path, start, before.get(path) is not self._containers.get(path))
+                    for parts in records if change != Change(SAME_ORDER) else ():
                         parts[path] = merged(parts.get(path, change), change)
+                if not self._has_one_author():
+                    self._mingled.update(self._changed)
         self._user = _Anyone.ANYONE
+
+    def _has_one_author(self) -> bool:
+        """Say whether the changes are known to be a step's, beside which only the steps around it run."""
+        is_known = self._user is not _Anyone.ANYONE or bool(self._resumed or self._unseen)
+        innermost = next(reversed(self._changed))
+        return is_known and innermost in self._authors() and set(innermost.lineage()) >= self._changed.keys()
 
     def begin(self, step: Call) -> None:
         if self.is_used:
@@ -149,6 +160,7 @@ class TurnState:
     def end(self, step: Call) -> None:
         self._changed.pop(step, None)
         self._unseen.pop(step, None)
+        self._mingled.discard(step)
         if self._changed and self._user is not _Anyone.ANYONE:
             self._compare()  # Or what the last code to ask has changed would count as everyone's.
         self._user = _Anyone.ANYONE
@@ -157,8 +169,9 @@ class TurnState:
     def _first(self) -> Json:
         return loads(self._stored)
 
-    def sizes_before(self, changes: list[Json]) -> list[int | None]:
-        return sizes_before(changes, self._first)
+    def sizes_before(self, step: Call, changes: list[Json]) -> list[int | None]:
+        parts, is_alone = self._changed[step], step not in self._mingled
+        return [size_before(path, is_alone and parts[path].is_addition, self._first) for path, *_ in changes]
 
     def apply(self, changes: list[Json], within: Call | None, sizes: list[int | None] | None = None) -> None:
         """Make recorded changes again. They count as changes of the step that they are `within`.
@@ -167,7 +180,7 @@ class TurnState:
         """
         self._pass_to(within)
         if sizes is not None:
-            changes = rebased(changes, sizes, self._first)
+            changes = rebased(changes, sizes, self._first, self.value)
         self.value = applied(changes, self.value)
         if self._changed:
             self._compare()

@@ -12,11 +12,10 @@ while in which nothing happens, the old order is given up.
 A retry holds a call that was cancelled in the same way. If it lost a race, the ends before its own cancel
 it again. If they do not, the cause was an error or a timeout, and the ends after it may be of cleanup that
 will never come. To wait for those would use up that timeout in every retry, so they are made late.
-So they are if a call whose arguments have changed runs again, and leaves its old end unclaimed.
+So they are once the retry makes a new call, as when its code has been mended and no longer raises.
 """
 
 import logging
-import math
 from collections.abc import Callable
 
 import trio
@@ -75,6 +74,7 @@ class Sequencer:
         self._store_late = store_late
         self._losers: dict[str, int] = {}
         """The old positions of a retry's cancelled calls that are being held."""
+        self._claiming = 0
         self._waiting: dict[str, Future[None]] = {}
         self._held = Signal()
         self._moved_on = Signal()
@@ -87,6 +87,15 @@ class Sequencer:
             self.begun_unprompted = self._frame.begun
         if self._frame.is_catching_up:
             self.stir()
+
+    async def let_rivals_begin(self) -> None:
+        """For a call that is yet to find its record. No late end may overtake that record meanwhile."""
+        self._claiming += 1
+        try:
+            await let_the_loop_settle()
+        finally:
+            self._claiming -= 1
+            self.stir_if_running()
 
     async def wait_for_turn(self, call_id: str) -> None:
         """Cancellation does not end this wait: what is recorded must reach the handler."""
@@ -170,6 +179,8 @@ class Sequencer:
         frame = self._frame
         if not frame.is_due(end) or not (end.kind == "cancel" or end.call_id in self._waiting):
             return False
+        if end.is_late and self._claiming:
+            return False
         self._before_end(end.position or 0)
         frame.hand_back(end)
         if end.kind == "cancel":
@@ -179,41 +190,40 @@ class Sequencer:
         return True
 
     async def _wait(self, stirred: Future[None], recorded: CallRow | None) -> None:
-        """The handler's own sleeps start again, so it may need as long to get to an end as it first did."""
-        patience = math.inf
-        if recorded is not None:
-            patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
-        if recorded is not None and self._may_never_come(recorded):
-            await self._make_late_when_quiet(stirred)
+        if recorded is None:
+            await stirred.wait()
             return
-        with trio.move_on_after(patience):
+        position = recorded.position or 0
+        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
+        first_own = self._attempt.row.sequence
+        is_inherited = position < first_own and recorded.kind != "cancel"
+        has_diverged = self._frame.has_new_calls or any(it < position for it in self._losers.values())
+        is_in_doubt = is_inherited and has_diverged
+        # The handler's own sleeps start again, so it may need as long to get to an end as it first did.
+        patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
+        with trio.move_on_after(_QUIET_SECONDS if is_in_doubt else patience):
             await stirred.wait()
             return
         await let_the_loop_settle()  # If the process was frozen, the handler's timers are due as well.
-        if recorded is not None and not (stirred.done or self._attempt.replay.journal_uses):
+        if stirred.done or self._attempt.replay.journal_uses:
+            return
+        if not is_in_doubt:
             logger.warning(
                 "the replay of submission %r has not come to %s, so its calls may end in another order",
                 recorded.submission_id,
                 recorded.in_words,
             )
+        if is_inherited:
+            self._environment.reached("retry.diverged" if is_in_doubt else "retry.lost_patience")
+            self._stop_waiting_below(first_own)
+        else:
             self.give_up()
 
-    def _may_never_come(self, end: CallRow) -> bool:
-        """Say whether it is inherited, and the retry may have left the way that led to it."""
-        position = end.position or 0
-        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
-        if position >= self._attempt.row.sequence or end.kind == "cancel":
-            return False
-        return self._frame.has_passed_over or any(it < position for it in self._losers.values())
-
-    async def _make_late_when_quiet(self, stirred: Future[None]) -> None:
-        with trio.move_on_after(_QUIET_SECONDS):
-            await stirred.wait()
-        await let_the_loop_settle()
-        if not (stirred.done or self._attempt.replay.journal_uses):
-            for end in self._frame.make_late(self._attempt.row.sequence):
-                self._store_late(end.call_id)
-            self._release()
+    def _stop_waiting_below(self, position: int) -> None:
+        """Unlike giving up, this is stored, and keeps the order of the retry's own ends."""
+        for end in self._frame.make_late(position):
+            self._store_late(end.call_id)
+        self._release()
 
     def give_up(self) -> None:
         self._environment.reached("replay.diverged")

@@ -326,7 +326,7 @@ class Recorder:
     ) -> None:
         replay = self.replay
         if call.frame.is_concurrent:  # The rival may be that of a call which is just beginning.
-            await let_the_loop_settle()
+            await self._sequencer(call.frame).let_rivals_begin()
             if once and call.uses.lowest in call.uses.records and replay.may_be_anothers(call):
                 await self._sequencer(call.frame).wait_until_caught_up()
             if replay.claim_own(call):
@@ -376,7 +376,8 @@ class Recorder:
             while sequencer is not None and sequencer.is_settling and self.state.changes_of(call):
                 await let_the_loop_settle()
             if changes := self.state.changes_of(call):
-                call.row.state = dumps([call.frame.last_position, changes, self.state.sizes_before(changes)])
+                sizes = self.state.sizes_before(call, changes)
+                call.row.state = dumps([call.frame.last_position, changes, sizes])
             if is_final:
                 self.state.end(call)
 

@@ -4,15 +4,18 @@ Each search starts at a seed that catches its bug. It goes on from there, since 
 """
 
 import pytest
+from msgspec.structs import replace
 
 from coordinator.core import frames
 from coordinator.core.attempt import Attempt
+from coordinator.core.replay import Replay
 from coordinator.core.state import TurnState
 from coordinator.handlers.recorder import Recorder
 from coordinator_sim.program import LOOPS
 from coordinator_sim.workload import built_in
-from coordinator_sim.workload.replays import oracle
+from coordinator_sim.workload.replays import oracle, retry_oracle
 from coordinator_storage.submissions import recovery
+from coordinator_storage.turns import changes, inheriting
 
 SEEDS_SEARCHED = 300
 
@@ -20,9 +23,9 @@ SEEDS_SEARCHED = 300
 @pytest.fixture(params=LOOPS)
 def caught(request, monkeypatch):
     """Some seed must fail one of the checks, and then pass with the bug taken out."""
-    subject = built_in(["Replays"], loop=request.param)
 
-    def caught(*checks, first, on_asyncio=None):
+    def caught(*checks, first, on_asyncio=None, feature="Replays"):
+        subject = built_in([feature], loop=request.param)
         first = on_asyncio if request.param == "asyncio" and on_asyncio else first
         for seed in range(first, first + SEEDS_SEARCHED):
             if (violation := subject.run(seed).violation) and violation.check in checks:
@@ -126,3 +129,33 @@ def test_downtime_that_counts_against_the_timeout(monkeypatch, caught):
         recovery, "time_left_when_last_seen", lambda row, _, now: max(0, row.timeout_at - now)
     )
     caught(oracle.TIMEOUT, first=191)
+
+
+# In a retry
+
+
+def test_a_retry_that_takes_cleanup_for_a_sign_that_branches_were_done(monkeypatch, caught):
+    monkeypatch.setattr(Replay, "may_be_anothers", lambda replay, call: call.frame.may_be_anothers(call))
+    caught(oracle.RESULTS, retry_oracle.STANDS, first=0, feature="RetriedReplays")
+
+
+def test_a_retry_that_waits_for_the_ends_after_the_failure(monkeypatch, caught):
+    monkeypatch.setattr(inheriting, "_order_ends_at", lambda rows, reopened: {})
+    caught(retry_oracle.PROMPT, first=26, on_asyncio=17, feature="RetriedReplays")
+
+
+def test_a_retry_that_forgets_the_steps_inside_an_unfinished_one(monkeypatch, caught):
+    is_finished = inheriting._is_finished
+    monkeypatch.setattr(inheriting, "_is_finished", lambda row: is_finished(row) and not row.place)
+    caught(retry_oracle.STANDS, first=68, feature="RetriedReplays")
+
+
+def test_a_once_step_that_lost_a_race_and_is_interrupted_at_once_in_a_retry(monkeypatch, caught):
+    interrupt = inheriting._as_interrupted
+    monkeypatch.setattr(inheriting, "_as_interrupted", lambda row: interrupt(replace(row, position=None)))
+    caught(retry_oracle.WINNERS, first=185, feature="RetriedReplays")
+
+
+def test_an_inherited_addition_that_overwrites_the_retrys_own(monkeypatch, caught):
+    monkeypatch.setattr(changes, "_added", lambda change, part: change)
+    caught(oracle.STATE, first=1, feature="RetriedReplays")

@@ -20,6 +20,9 @@ TRIED_FIRST = {
 }
 """Seeds that are known to reach a rare branch. They only shorten the search."""
 
+WHEN_FOUND = [feature.__name__ for feature in FEATURES[:22]]
+"""A full-size seed repeats its run only with the features that it had."""
+
 
 def test_the_built_in_workload_passes_under_every_fault():
     """`.ci/run` goes on from here with more seeds."""
@@ -60,7 +63,7 @@ def test_every_handler_and_sink_of_a_seed_runs_on_its_loop(monkeypatch, seed, lo
 
 
 def test_a_backlog_that_the_bare_store_has_filled_is_no_failure():
-    assert built_in().check(1250100).submissions
+    assert built_in(WHEN_FOUND).check(1250100).submissions
 
 
 def test_two_cancellations_of_a_branch_do_not_become_one_while_a_replay_reads_its_record():
@@ -85,12 +88,12 @@ def test_a_cleanup_replay_that_begins_on_a_failing_disk_may_be_lost(seed):
 
 
 def test_a_notice_that_was_claimed_before_an_abort_may_have_its_cleanup_replay_long_after():
-    assert built_in().check(2055837).submissions
+    assert built_in(WHEN_FOUND).check(2055837).submissions
 
 
 def test_a_session_may_say_that_it_is_restarting_before_it_names_a_cause():
-    assert built_in().check(2062990).submissions
+    assert built_in(WHEN_FOUND).check(2062990).submissions
 
 
 def test_an_attempt_that_a_fault_has_ended_does_not_show_that_its_turn_only_waits():
-    assert built_in().check(2130360).submissions
+    assert built_in(WHEN_FOUND).check(2130360).submissions

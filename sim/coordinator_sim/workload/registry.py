@@ -13,6 +13,7 @@ from .pauses import SinkPauses
 from .permits import Permits
 from .rates import Rates
 from .replays import Replays
+from .replays.retried import RetriedReplays
 from .replies import Replies
 from .retries import Retries
 from .rivals import Rivals
@@ -47,4 +48,5 @@ FEATURES: tuple[type[Feature], ...] = (
     DaylightSaving,
     Permits,
     Traces,
+    RetriedReplays,
 )

@@ -9,6 +9,8 @@ step did, and leaves it alone if the step put another in its stead.
 
 A retry makes the changes in a state that later turns may have added to. So each change is stored with the
 size that its part had when the turn began, and what the step added goes behind what has been added since.
+The retry's own steps may have added to it as well. That is allowed for if the change is an *addition*: the
+step only made or lengthened the part, and nobody else did meanwhile, so no other record holds those items.
 """
 
 from collections.abc import Iterator
@@ -27,16 +29,29 @@ class Change(NamedTuple):
     start: int = 0
     """The first item that differs. For a dict, whose items have their own changes, one of those below."""
     is_new_object: bool = False
+    is_addition: bool = False
 
 
 SAME_ORDER = -1
 _OTHER_ORDER = -2
+_ADDITION = -1
+"""It stands for a size."""
 
 
 def merged(first: Change, second: Change) -> Change:
     is_dict_throughout = first.start < 0 and second.start < 0
     start = min(first.start, second.start)
-    return Change(start if is_dict_throughout else max(start, 0), first.is_new_object or second.is_new_object)
+    return Change(
+        start if is_dict_throughout else max(start, 0),
+        first.is_new_object or second.is_new_object,
+        first.is_addition and (second.is_addition or second.start < 0),
+    )
+
+
+def change_of(old_state: Json, path: Path, start: int, is_new_object: bool) -> Change:
+    old = _find(old_state, path)
+    has_grown = isinstance(old, list) and start == len(old) and (start > 0 or not is_new_object)
+    return Change(start, is_new_object, old is None or has_grown)
 
 
 def _make_dict(parent: dict[str, Json], path: list[str]) -> dict[str, Json]:
@@ -90,7 +105,9 @@ def differences(old: Json, new: Json, path: Path) -> Iterator[tuple[Path, int]]:
 def describe(parts: dict[Path, Change], state: Json) -> list[Json]:
     """Each is `[path]` for a part that is gone, or `[path, start, is_new_object, value]`."""
     changes: list[Json] = []
-    for path, (start, is_new) in sorted(parts.items(), key=lambda part: len(part[0])):
+    for path, (start, is_new, _) in sorted(parts.items(), key=lambda part: len(part[0])):
+        if any(path[:n] in parts and parts[path[:n]].start == 0 for n in range(1, len(path))):
+            continue  # The whole of a part around it is stored.
         parent, value = _find(state, path[:-1]), _find(state, path)
         if path and not (isinstance(parent, dict) and path[-1] in parent):
             changes.append([path])
@@ -103,15 +120,26 @@ def describe(parts: dict[Path, Change], state: Json) -> list[Json]:
     return changes
 
 
-def sizes_before(changes: list[Json], first_state: Json) -> list[int | None]:
-    """For each change, the length of its part when the turn began, or `None` if that had none."""
-    parts = (_find(first_state, path) for path, *_ in changes)
-    return [len(part) if isinstance(part, list | str | dict) else None for part in parts]
+def size_before(path: Path, is_addition: bool, first_state: Json) -> int | None:
+    """The length of the part when the turn began, or `None` if it had none. An addition needs neither."""
+    if is_addition:
+        return _ADDITION
+    part = _find(first_state, path)
+    return len(part) if isinstance(part, list | str | dict) else None
 
 
-def rebased(changes: list[Json], sizes: list[int | None], first_state: Json) -> list[Json]:
+def rebased(changes: list[Json], sizes: list[int | None], first_state: Json, state: Json) -> list[Json]:
     """The changes for a turn that began with `first_state`. Their own turn's leaves them as they are."""
-    return [_rebased(it, size, _find(first_state, it[0])) for it, size in zip(changes, sizes, strict=True)]
+    return [
+        _added(it, _find(state, it[0]))
+        if size == _ADDITION
+        else _rebased(it, size, _find(first_state, it[0]))
+        for it, size in zip(changes, sizes, strict=True)
+    ]
+
+
+def _added(change: Json, part: Json) -> Json:
+    return _rebased(change, change[1] or None, part) if len(change) > 1 else change
 
 
 def _rebased(change: Json, size: int | None, part: Json) -> Json:

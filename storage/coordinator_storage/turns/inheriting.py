@@ -13,7 +13,8 @@ A subtask that had completed when its parent was aborted has dealt with its fail
 Ends are handed back in their first order, and no unfinished call starts until all have been. But what came
 after the failure, such as cleanup, may not be asked for before the failed step has run. So those ends are
 marked as late: they keep their positions, but nothing waits for one until it is asked for. A cancelled call
-that is reopened keeps its position in the same way, in case it lost a race and is about to lose again.
+keeps its position in the same way, in case it lost a race and is about to lose again. So does a `once` step,
+which is found to be interrupted only if it does not.
 """
 
 import math
@@ -95,10 +96,16 @@ def _reopen(row: CallRow) -> CallRow:
     new.is_shared, new.ordinal = row.is_shared, row.ordinal
     if row.kind == "step":  # It says which inner calls belong to tries that are over.
         new.data = row.data
-    if row.status in ("cancelled", "running"):
+    if row.status in ("cancelled", "running", "started"):
         new.position, new.calls_begun = row.position, row.calls_begun
         _make_late(new)
     return new
+
+
+def _as_interrupted(row: CallRow) -> CallRow:
+    if row.status in ("cancelled", "started") and row.position is not None and row.calls_begun is not None:
+        return replace(row, status="started", state=None, elapsed_ms=None, calls_begun=-abs(row.calls_begun))
+    return replace(row, status="interrupted", result=None, position=None, calls_begun=None)
 
 
 def inherit(
@@ -136,9 +143,10 @@ def inherit(
     for row in rows:
         if row.kind == "cancel" or (row.path in skipped and row.once_key is None):
             continue
-        new = _reopen(row) if row.path in reopened else replace(row)
-        if row.path not in reopened and row.path not in dealt_with and is_interrupted(row):
-            new.status, new.result, new.position, new.calls_begun = "interrupted", None, None, None
+        if row.path in reopened:
+            new = _reopen(row)
+        else:
+            new = _as_interrupted(row) if is_interrupted(row) and row.path not in dealt_with else replace(row)
         if row.place in order_ends_at and (new.position or math.inf) >= order_ends_at[row.place]:
             _make_late(new)
         new.submission_id, new.session_key = submission_id, session_key

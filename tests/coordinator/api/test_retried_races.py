@@ -576,3 +576,76 @@ async def test_a_branchs_changed_once_step_is_refused_in_a_retry(open_hub):
         failed = await hub.session("chat", "alice").prompt("go")
         assert "ReplayMismatch" in repr((await retried(hub, failed)).error)
     assert paid == [failed.submission_id]
+
+
+@pytest.mark.virtual_time
+async def test_mended_code_does_not_use_up_its_timeout_waiting_for_the_old_cleanup(open_hub):
+    async def chat(turn):
+        await gather(partial(turn.step, "look up", value_of, None))
+        try:
+            await down_at_first(turn)
+            with anyio.fail_after(3):
+                await turn.step("send", value_of, None)
+        finally:
+            await turn.step("tidy", value_of, None)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+
+
+@pytest.mark.virtual_time
+async def test_a_retry_that_has_stopped_waiting_for_an_old_end_does_not_wait_again(restarting, caplog):
+    gates = Gates()
+
+    async def chat(turn):
+        await gather(partial(turn.step, "look up", value_of, None))
+        if not turn.retry_of:
+            await turn.step("alert", value_of, None)
+        await turn.step("log", value_of, None)
+        await down_at_first(turn)
+        await turn.step("send", gates.stop_at, "restart")
+
+    await restart_in_a_retry(restarting, chat, gates)
+    assert caplog.text.count("has not come to") == 1
+
+
+@pytest.mark.parametrize("rerun", [[], ["pay"]])
+async def test_a_once_step_that_lost_a_race_loses_it_in_each_retry(open_hub, rerun):
+    gates, winners = Gates(), []
+
+    async def chat(turn):
+        pay = partial(turn.step, "pay", gates.stop_at, "pay", once=True)
+        winners.append(await race(pay=pay, cancel=partial(turn.step, "cancel", gates.reached, "pay")))
+        if len(winners) < 3:
+            raise ConnectionError("down")
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        await hub.wait((retry := await hub.retry(failed.submission_id)).submission_id)
+        await hub.wait((await hub.retry(retry.submission_id, rerun=rerun)).submission_id)
+    assert (winners, gates.arrivals) == (["cancel"] * 3, ["pay"])
+
+
+async def test_a_late_end_is_not_overtaken_while_its_call_finds_its_record(open_hub):
+    gates, winners = Gates(), []
+
+    async def chat(turn):
+        await gather(partial(turn.step, "look up", value_of, None))
+        with suppress(StepFailed):
+            await turn.step("log", down_at_first, turn)
+
+        async def step():
+            await turn.step("step", gates.stop_at, "slept")
+            winners.append("step")
+
+        async def sleep():
+            await turn.sleep("until noon", 0.001 if turn.retry_of else 0.002)
+            winners.append("sleep")
+            gates.open("slept")
+
+        await gather(step, sleep)
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert winners == ["sleep", "step"] * 2

@@ -1,31 +1,23 @@
 """Handlers drawn from the seed, none of which may be able to tell that it was restarted."""
 
-import math
 import random
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import trio
 
-from coordinator import Agent, NotFound, Outgoing, Route, Session, Sink, Turn
-from coordinator_storage import loops
+from coordinator import Agent, NotFound, Session
 
 from ...clock import sleep
-from ...machine import is_alive
-from ..feature import Feature, Settings
-from .idioms import IDIOMS
-from .interpreter import Interpreter, costly_faults
-from .log import CHILD, Log, answer_to
+from ..feature import Settings
+from .hosting import GUEST, NO_TIMEOUT, PROBE, Programs
+from .interpreter import costly_faults
+from .log import Log
 from .oracle import Oracle
 from .programs import DURATIONS, LONG_SLEEP, draw_program
 
-_SINK = "replayed"
-_GUEST, _PROBE = "guest", "probe"
-_NO_TIMEOUT = 1e7
 
-
-class Replays(Feature):
+class Replays(Programs):
     branches = (
         *(f"replayed turn {code}" for code in ("completed", "raised", "aborted", "timed_out")),
         "replay cleaned up",
@@ -34,62 +26,26 @@ class Replays(Feature):
         "replay outlasted its timeout",
     )
     ticks = 170
-    errors = ("Outage", "RetryAfter", "StepInterrupted", "TimeoutError")
+    sink, child = "replayed", "generated child"
 
     def __init__(self, settings: Settings, source: random.Random) -> None:
         super().__init__(settings, source)
         self._patient = Agent(
-            "generated", self._handle, max_attempts=source.choice((2, 100, 100, 100)), timeout=_NO_TIMEOUT
+            "generated", self.handle, max_attempts=source.choice((2, 100, 100, 100)), timeout=NO_TIMEOUT
         )
         timeout = source.choice((0.1, 1.0, 3 * settings.lease))
-        self._timed = Agent("generated and timed", self._handle, max_attempts=100, timeout=timeout)
-        self._logs: dict[str, Log] = {}
-        self._report_question, self._questions = trio.open_memory_channel[tuple[str, str, float]](math.inf)
+        self._timed = Agent("generated and timed", self.handle, max_attempts=100, timeout=timeout)
 
     def agents(self) -> Iterable[Agent]:
-        return [self._patient, self._timed, Agent(CHILD, self._serve, max_attempts=100, timeout=_NO_TIMEOUT)]
-
-    def sinks(self) -> Iterable[Sink]:
-        return [Sink(_SINK, self._deliver)]
-
-    async def _handle(self, turn: Turn) -> Any:
-        if turn.message.body in (_GUEST, _PROBE):
-            return dict(turn.state)
-        log = self._logs[turn.message.body]
-        return await Interpreter(turn, log, IDIOMS[self.settings.loop], self.world).handle()
-
-    async def _serve(self, turn: Turn) -> list[str]:
-        await loops.sleep(self.random.choice(DURATIONS))
-        return [answer_to(turn.message.body)]
-
-    async def _deliver(self, item: Outgoing) -> None:
-        if item.kind == "settlement" or not is_alive():
-            return
-        log, key = self._logs[item.route.target], item.data if item.kind == "post" else item.data["data"]
-        if item.id not in log.items[key] and (delay := log.answer_delays.get(key)) is not None:
-            with suppress(trio.ClosedResourceError):  # Every turn has ended without it.
-                self._report_question.send_nowait((item.data["id"], key, delay))
-        log.items[key][item.id] = None
+        return [self._patient, self._timed, *super().agents()]
 
     # Clients
 
-    async def drive(self) -> None:
+    async def play(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._send_all)
-            async for question in self._questions:
-                nursery.start_soon(self._answer, *question)
-
-    async def _send_all(self) -> None:
-        with self._report_question:
-            async with trio.open_nursery() as nursery:
-                for number in range(self.some(2, 4)):
-                    await self.idle(0.15)
-                    nursery.start_soon(self._play, f"program {number}")
-
-    async def _answer(self, id: str, key: str, delay: float) -> None:
-        await sleep(delay)
-        with suppress(NotFound):
-            await self.world.hub.answer(id, answer_to(key))
+            for number in range(self.some(2, 4)):
+                await self.idle(0.15)
+                nursery.start_soon(self._play, f"program {number}")
 
     async def _play(self, name: str) -> None:
         source = random.Random(self.random.getrandbits(64))
@@ -102,10 +58,10 @@ class Replays(Feature):
         stuck_in = source.choice(endings[fate])
         program = draw_program(source, may_be_cancelled=fate != "left alone", stuck_in=stuck_in)
         agent = self._timed if fate == "timed" else self._patient
-        log = self._logs[name] = Log(name, agent, program, source, self.world.now_ms())
+        log = self.logs[name] = Log(name, agent, program, source, self.world.now_ms(), self.child)
         log.alarm_moment = source.randint(1, 60 if stuck_in else 15)
         session = self.world.hub.session(agent.name, name)
-        id = (await session.send(name, reply_to=Route(_SINK, name))).submission_id
+        id = (await session.send(name, reply_to=self.route(log))).submission_id
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._interfere, log, id, fate == "aborted")
             nursery.start_soon(self._restart_during_sleep, log)
@@ -119,7 +75,7 @@ class Replays(Feature):
 
     async def _send_guest(self, log: Log, session: Session) -> None:
         await sleep(log.random.choice(DURATIONS))
-        id = (await session.send(_GUEST, reply_to=Route(_SINK, log.name))).submission_id
+        id = (await session.send(GUEST, reply_to=self.route(log))).submission_id
         log.guests[id] = await self.settlement(id)
 
     async def _interfere(self, log: Log, id: str, aborts: bool) -> None:
@@ -150,7 +106,7 @@ class Replays(Feature):
             await log.random.choice((self.world.kill, self.world.restart))()
 
     def _gets_outage(self, log: Log) -> bool:
-        return self.settings.lease < log.agent.timeout < _NO_TIMEOUT and log.random.random() < 0.7
+        return self.settings.lease < log.agent.timeout < NO_TIMEOUT and log.random.random() < 0.7
 
     async def _look_back(self, log: Log, session: Session, id: str) -> None:
         if submission := await self.world.hub.get(id):
@@ -159,12 +115,12 @@ class Replays(Feature):
             entries = await session.history()
             log.notes = [entry.data for entry in entries if entry.kind == "note"]
             if any(attempt.state for attempt in log.attempts) or any(any(c.state_after) for c in log.calls):
-                log.state = (await session.prompt(_PROBE)).result
+                log.state = (await session.prompt(PROBE)).result
 
     # Checks
 
     async def check(self) -> None:
-        for log in self._logs.values():
+        for log in self.logs.values():
             for check, message in Oracle(log, self.settings, self.world.faults).findings():
                 self.world.require(False, check, f"{log.name} on {self.settings.loop}: {message}")
             self._count_branches(log)

@@ -19,7 +19,6 @@ from ...world import World, effect
 from ..branching import move_on_after
 from .idioms import Idioms
 from .log import (
-    CHILD,
     NO_ANSWER,
     RETRY_AFTER,
     SHARED_KEY,
@@ -56,6 +55,10 @@ _COSTLY_FAULTS = ("kill", "power_loss", "actor_crash", "supervisor_crash", "lost
 
 class Outage(Exception):
     """The outside world failed a step's request."""
+
+
+class Bug(Exception):
+    """The program's own code failed, outside any step."""
 
 
 def costly_faults(world: World) -> int:
@@ -172,6 +175,9 @@ class Interpreter:
                 self._attempt.notes.append(note)
             case Simple(kind="hang"):
                 await self._hang()
+            case Simple(kind="raise"):
+                if not self._log.is_repaired:
+                    raise Bug(node.id)
             case Simple():
                 await self._call(node, run, partial(self._simple, node))
             case Change():
@@ -183,6 +189,7 @@ class Interpreter:
             case Swallow():
                 await self._swallow(node, run)
             case Deadline():
+                self._attempt.first_deadline = min(self._attempt.first_deadline, self._log.moment)
                 async with move_on_after(node.seconds):
                     await self._node(node.step, run)
 
@@ -197,6 +204,9 @@ class Interpreter:
             if node.is_race:
                 winner = await self._idioms.race(jobs, node.style, node.awaits_losers)
                 self._learn(run, node.id, "was won by branch", winner)
+            elif node.takes_turns:
+                for job in jobs[:: (-1) ** len(self._log.retried)]:
+                    await self._idioms.together([job], node.style)
             elif order := await self._idioms.together(jobs, node.style):
                 self._learn(run, node.id, "ended in the order", order)
         finally:
@@ -214,7 +224,7 @@ class Interpreter:
         try:
             await self._block(node.body, run)
         except BaseException as error:
-            if not (is_alive() and is_only(error, (self._idioms.cancelled, StepFailed))):
+            if not (is_alive() and is_only(error, (self._idioms.cancelled, StepFailed, Bug))):
                 raise
 
     async def _hang(self) -> None:
@@ -299,7 +309,7 @@ class Interpreter:
         if node.kind == "now":
             return round((await self._turn.now()).timestamp() * 1000)
         if node.kind == "call":
-            completion = await self._turn.call(node.id, Subtask("only", CHILD, call.key))
+            completion = await self._turn.call(node.id, Subtask("only", self._log.child, call.key))
             return completion.outcome, completion.results["only"].result
         self._log.first_posts.setdefault(call.key, call)
         return await self._turn.post(node.id, call.key)
@@ -352,8 +362,8 @@ class Interpreter:
             place=None if node.retries else f"{call.key}/",
             began=trio.current_time(),
             call=call,
-            label=f"{node.id}.{len(log.executions)}",
-            fails=failures < node.failures,
+            label=f"{node.id}.{len(log.executions)}" + "'" * len(log.retried),
+            fails=failures < node.failures and not log.is_repaired,
             is_told=self._turn.cancel_reason is not None,
             state_before=self._values(node),
         )

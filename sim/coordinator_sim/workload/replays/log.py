@@ -16,7 +16,6 @@ Values: TypeAlias = tuple[tuple[str, ...] | None, ...]
 """What some keys of `turn.state` hold."""
 
 SHARED_KEY = "shared"
-CHILD = "generated child"
 NO_ANSWER = "no answer"
 STEP_TIMEOUT = 2.5
 RETRY_AFTER = 3.0
@@ -61,6 +60,8 @@ class Attempt(Run):
     """When that cancellation ended a hang."""
     acted_at: int = 0
     """The moment at which the last step that has started was called."""
+    first_deadline: float = math.inf
+    """The moment at which it first set a timeout of its own."""
     parked_seconds: float = 0.0
     notes: list[Any] = attrs.field(factory=list)
     result: Any = None
@@ -104,6 +105,12 @@ class Log:
     program: Block
     random: random.Random
     sent_ms: int
+    child: str
+    """The name of the agent that does its subtasks."""
+    retried: tuple["Log", ...] = ()
+    """The logs of the turns that this one retries, the first one first."""
+    is_repaired: bool = False
+    """Then neither the outside world nor the program's own code fails."""
     attempts: list[Attempt] = attrs.field(factory=list)
     calls: list[Call] = attrs.field(factory=list)
     """Those that ended in a living attempt."""
@@ -136,6 +143,13 @@ class Log:
     notes: list[Any] | None = None
     """`None` if retention may have taken some."""
     state: Any = None
+
+    def for_retry(self, *, is_repaired: bool) -> "Log":
+        """The sink may get this turn's items while the retry runs, so the two share what it knows."""
+        same = self.name, self.agent, self.program, self.random, self.sent_ms, self.child
+        retry = Log(*same, (*self.retried, self), is_repaired, alarm_moment=self.random.randint(1, 30))
+        retry.items, retry.answer_delays = self.items, self.answer_delays
+        return retry
 
 
 def answer_to(key: str) -> str:

@@ -23,8 +23,20 @@ from typing import TypeAlias, cast
 from coordinator import Settlement, StepFailed
 
 from ..feature import Settings
-from .interpreter import has_failed, is_only
-from .log import NO_ANSWER, RETRY_AFTER, SHARED_KEY, Attempt, Call, Execution, Fact, Log, Run, answer_to
+from .interpreter import Bug, has_failed, is_only
+from .log import (
+    NO_ANSWER,
+    RETRY_AFTER,
+    SHARED_KEY,
+    Attempt,
+    Call,
+    Execution,
+    Fact,
+    Log,
+    Outcome,
+    Run,
+    answer_to,
+)
 from .programs import Ask, Simple, Sleep, Step
 
 Findings: TypeAlias = Iterator[tuple[str, str]]
@@ -153,8 +165,7 @@ class Oracle:
         if call.state_after != expected and self._is_comparable(call, last):
             yield STATE, f"{last.label} left {node.keys} as {expected}, but the caller got {call.state_after}"
 
-    @staticmethod
-    def _is_comparable(call: Call, execution: Execution) -> bool:
+    def _is_comparable(self, call: Call, execution: Execution) -> bool:
         """After an abort, attempts may start a step from different states: see `Interpreter._ended`."""
         return not execution.is_told or call.state_before == execution.call.state_before
 
@@ -271,7 +282,7 @@ class Oracle:
     def _explains(last: Attempt, code: str, settlement: Settlement) -> bool:
         if code == "completed":
             return bool(settlement.result == last.result)
-        return code == "raised" and last.error is not None and is_only(last.error, StepFailed)
+        return code == "raised" and last.error is not None and is_only(last.error, (StepFailed, Bug))
 
     def _joins(self, last: Attempt, settlement: Settlement) -> Findings:
         takes = [c for c in self._log.calls if c.run is last and c.node.id.startswith("take")]
@@ -284,8 +295,9 @@ class Oracle:
         """It may also hold additions of steps that were cut short."""
         for call in self._log.calls:
             shares = isinstance(call.node, Step) and call.node.shares
-            if call.run is last and shares and call.outcome and labels.count(call.outcome.value) != 1:
-                yield STATE, f"{call.outcome.value} added itself to a shared key, which holds {labels}"
+            kind, label = call.outcome or Outcome("cancelled")
+            if call.run is last and shares and kind != "cancelled" and labels.count(label) != 1:
+                yield STATE, f"{label} added itself to a shared key, which holds {labels}"
 
     def _cleanup(self, last: Attempt) -> Findings:
         log = self._log

@@ -70,7 +70,7 @@ class Sleep:
 @attrs.frozen
 class Simple:
     id: str
-    kind: Literal["post", "take", "now", "call", "note", "hang"]
+    kind: Literal["post", "take", "now", "call", "note", "hang", "raise"]
 
 
 @attrs.frozen
@@ -89,6 +89,8 @@ class Branches:
     style: int
     is_race: bool
     awaits_losers: bool = True
+    takes_turns: bool = False
+    """They run one at a time, as behind a lock, and each retry reverses their order."""
 
 
 @attrs.frozen
@@ -100,7 +102,7 @@ class Finally:
 
 @attrs.frozen
 class Swallow:
-    """It catches cancellation and `StepFailed`, and goes on."""
+    """It catches cancellation and the program's errors, and goes on."""
 
     body: Block
 
@@ -126,11 +128,14 @@ class _Context:
     is_exposed: bool = False
     """It may be cancelled. Whether that falls before or after a plain sleep is not kept through a restart."""
     may_raise: bool = True
+    may_share_names: bool = True
+    """In a retry, a step of a place's own task takes the next record of its name, whatever its arguments."""
 
 
 class _Author:
-    def __init__(self, source: random.Random) -> None:
+    def __init__(self, source: random.Random, is_retried: bool) -> None:
         self._random = source
+        self._is_retried = is_retried
         self._numbers = itertools.count(1)
         self._keys: list[str] = []
 
@@ -159,12 +164,17 @@ class _Author:
             (0 if at.in_step else 1.5 * nests, lambda: Swallow(self.block(inside, 2))),
             (1.2, lambda: self._deadline(at)),
         ]
+        if self._is_retried and at.may_raise:
+            choices += [(2, self.bug), (1.5 * nests, lambda: self._in_turns(inside))]
         return self._pick(choices)
 
     def _pick(self, choices: list[tuple[float, Callable[[], Node]]]) -> Node:
         weights, makers = zip(*choices, strict=True)
         node: Node = self._random.choices(makers, weights)[0]()
         return node
+
+    def bug(self) -> Simple:
+        return Simple(self.id("raise"), "raise")
 
     def _call(self, at: _Context) -> Node:
         seconds = self._random.choice(DURATIONS[1:])
@@ -183,9 +193,9 @@ class _Author:
     def _plain_step(self, at: _Context) -> Step:
         id, source = self.id("step"), self._random
         step = Step(id=id, name=id, seconds=source.choice(DURATIONS), keys=(at.key,))
-        if self._chance(0.4):
+        if at.may_share_names and self._chance(0.4):
             return attrs.evolve(step, name="search")
-        if not at.is_exposed and self._chance(0.2):
+        if not (at.is_exposed or self._is_retried) and self._chance(0.2):
             return attrs.evolve(step, name=f"loop in {at.key}", has_argument=False)
         return step
 
@@ -213,15 +223,23 @@ class _Author:
         if self._chance(0.2):
             return self._failing(step, at)
         if self._chance(0.4 if at.in_step else 0.15):
-            # As the manual asks, one that an unrecorded wait can delay has a name of its own.
-            name = step.id if step.pause else step.name
+            # As the manual asks, one that an unrecorded wait or a retry can delay has a name of its own.
+            name = step.id if step.pause or self._is_retried else step.name
             return attrs.evolve(step, name=name, once=True, has_argument=True, failures=self._chance(0.15))
-        shares = not (at.in_step or at.is_exposed) and self._chance(0.4)
+        if self._is_retried:
+            shares = self._is_retried_alone(at)
+        else:
+            shares = not (at.in_step or at.is_exposed) and self._chance(0.4)
         return attrs.evolve(step, swallows=self._chance(0.3), shares=shares)
+
+    def _is_retried_alone(self, at: _Context) -> bool:
+        """A retry merges what steps add to one list only if they ran one at a time."""
+        return self._is_retried and not (at.in_step or at.is_concurrent)
 
     def _outer_step(self, at: _Context) -> Step:
         step, known = self._editing(self._plain_step(at)), len(self._keys)
-        body = self.block(attrs.evolve(at, in_step=True, may_raise=False), 2)
+        inside = attrs.evolve(at, in_step=True, may_raise=False, may_share_names=not self._is_retried)
+        body = self.block(inside, 2)
         step = attrs.evolve(step, body=body, keys=(at.key, *self._keys[known:]))
         return self._failing(step, at) if self._chance(0.5) else step
 
@@ -231,8 +249,11 @@ class _Author:
 
     def _branches(self, at: _Context) -> tuple[Block, ...]:
         """Each has a call, or the scheduler alone would decide which ends first."""
-        keys = [at.key, *(self._new_key() for _ in range(self._random.choice((1, 1, 2))))]
-        return tuple(self._branch(attrs.evolve(at, key=key, is_concurrent=True)) for key in keys)
+        keys = [self._new_key() for _ in range(self._random.choice((1, 1, 2)))]
+        at = attrs.evolve(at, is_concurrent=True)  # The place's own task may run the first.
+        return tuple(
+            map(self._branch, [at, *(attrs.evolve(at, key=it, may_share_names=True) for it in keys)])
+        )
 
     def _branch(self, at: _Context) -> Block:
         block = (self._call(at), *(self.block(at, 1) if self._chance(0.4) else ()))
@@ -243,6 +264,15 @@ class _Author:
         at = attrs.evolve(at, may_raise=may_raise, is_exposed=at.is_exposed or may_raise)
         return Branches(self.id("all"), self._branches(at), self._random.randrange(6), is_race=False)
 
+    def _in_turns(self, at: _Context) -> Branches:
+        """If the first fails, it alone has used a name that the others use before it in the retry."""
+        first, *others = (
+            (attrs.evolve(self._plain_step(at), name="search"), *branch)
+            for branch in self._branches(attrs.evolve(at, may_share_names=True))
+        )
+        branches = (*first, self.bug()) if self._chance(0.5) else first, *others
+        return Branches(self.id("turns"), branches, 0, is_race=False, takes_turns=True)
+
     def _race(self, at: _Context) -> Branches:
         id, style = self.id("race"), self._random.randrange(6)
         at = attrs.evolve(at, may_raise=False, is_exposed=True)
@@ -252,7 +282,8 @@ class _Author:
         return Branches(id, steps, style, is_race=True, awaits_losers=False)
 
     def guarded(self, at: _Context, body: Block) -> Finally:
-        cleanup: list[Node] = [attrs.evolve(self._editing(self._plain_step(at)), once=False, seconds=0.01)]
+        step = self._editing(self._plain_step(at))
+        cleanup: list[Node] = [attrs.evolve(step, seconds=0.01, shares=self._is_retried_alone(at))]
         if self._chance(0.2):
             cleanup.append(Simple(self.id("post"), "post"))
         if not at.in_step and self._chance(0.6):
@@ -266,7 +297,7 @@ class _Author:
 
 def draw_program(source: random.Random, *, may_be_cancelled: bool, stuck_in: str | None = None) -> Block:
     """`stuck_in` is "ask" or "hang", for a program that only an abort or a timeout can end."""
-    author, at = _Author(source), _Context(is_exposed=may_be_cancelled)
+    author, at = _Author(source, is_retried=False), _Context(is_exposed=may_be_cancelled)
     program = author.block(at, 2 if stuck_in else 4)
     if stuck_in is not None:
         program += (Ask(author.id("ask"), None) if stuck_in == "ask" else Simple(author.id("hang"), "hang"),)
@@ -275,3 +306,11 @@ def draw_program(source: random.Random, *, may_be_cancelled: bool, stuck_in: str
     if may_be_cancelled and source.random() < 0.2:
         program = (Swallow(program), *author.block(attrs.evolve(at, depth=_DEEPEST), 1))
     return program
+
+
+def draw_failing_program(source: random.Random, *, may_be_cancelled: bool) -> Block:
+    """It fails until it is repaired, at its end if not before."""
+    author = _Author(source, is_retried=True)
+    at = _Context(is_exposed=may_be_cancelled, may_share_names=False)
+    program = (*author.block(at, 3), author.bug())
+    return (author.guarded(at, program),) if source.random() < 0.6 else program
