@@ -136,7 +136,7 @@ def test_downtime_that_counts_against_the_timeout(monkeypatch, caught):
 
 def test_a_retry_that_takes_cleanup_for_a_sign_that_branches_were_done(monkeypatch, caught):
     monkeypatch.setattr(Replay, "may_be_anothers", lambda replay, call: call.frame.may_be_anothers(call))
-    caught(oracle.RESULTS, retry_oracle.STANDS, first=0, feature="RetriedReplays")
+    caught(oracle.RESULTS, retry_oracle.STANDS, first=31, feature="RetriedReplays")
 
 
 def test_a_retry_that_waits_for_the_ends_after_the_failure(monkeypatch, caught):
