@@ -222,7 +222,7 @@ class Coordinator:
 
         A repeat gives the same receipt. An interrupted `once` step runs again only if `rerun` has its name,
         or its path as `coordinator show` prints it, such as "refund#2" for the second step of that name.
-        A call in a task other than the handler's own is made again if its arguments have changed.
+        A step in a branch, as of a `gather`, runs again if its arguments have changed.
 
         It raises `Busy` if the submission is unsettled, `Conflict` if it completed, and `NotFound` if it, or
         a message or a result that it needs, has been deleted.

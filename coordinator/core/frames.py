@@ -220,7 +220,7 @@ class Frame:
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
-        "has_new_calls",
+        "_has_new_calls",
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -229,8 +229,6 @@ class Frame:
         self.began_at = began_at
         self.begun = 0
         self.is_concurrent = False
-        self.has_new_calls = False
-        """Whether it has made one of which earlier attempts left no record."""
         self.order: OrderedDict[str, CallRow] = OrderedDict()
         """The ends that are not yet handed back. Those of earlier attempts come first, unless late."""
         self.last_position = 0
@@ -242,6 +240,7 @@ class Frame:
         self._in_flight: dict[tuple[str, str], tuple[object, int]] = {}
         self._passed_over: dict[str, None] = {}
         self._own_until = 0
+        self._has_new_calls = False
         self._ordinals: Container[tuple[str, str, int | None]] = ()
         self._reading = (-1, 0)
 
@@ -336,7 +335,7 @@ class Frame:
     def place(self, record: CallRow | None) -> None:
         """Give an end that was just asked for its place in the order, if it has none."""
         if record is None:
-            self.has_new_calls = True
+            self._has_new_calls = True
         elif not record.has_ended or record.call_id in self.order or record.status == "cancelled":
             return
         elif record.is_late:
@@ -364,6 +363,13 @@ class Frame:
 
     def is_due(self, end: CallRow) -> bool:
         return end.call_id not in self._recorded or self.begun >= (end.calls_begun or 0)
+
+    def may_have_gone_past(self, end: CallRow) -> bool:
+        """Say whether a call that has no record may have been made in place of this one.
+
+        Most new calls say nothing of a branch's end, since another branch may only have run ahead.
+        """
+        return bool(self._passed_over) or (self._has_new_calls and end.is_shared is None)
 
     def is_past_cancellation(self, name: str, digest: str, branch: object) -> bool:
         """Say whether a call that is about to begin is one that the recorded cancellation forestalled.

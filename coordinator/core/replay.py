@@ -21,7 +21,7 @@ logger = logging.getLogger("coordinator")
 class Replay:
     """`clock` is monotonic. `records` are the outlines of what is stored, or `None` in a first attempt.
 
-    With `reuses`, and in a retry, a finished call's record stands although its arguments have changed.
+    With `reuses`, and in a retry, a changed call keeps its record unless that may be another task's.
     """
 
     def __init__(
@@ -60,8 +60,12 @@ class Replay:
         self._frames: dict[str, Frame] = {}
         self._calls: dict[str, Call] = {}
         self._outlines: dict[str, CallRow] = {}
+        self._around_once: dict[Uses, list[int]] = {}
+        """In a retry, the uses whose records have a `once` step's inside."""
         if records is not None:
             self._index(records)
+        if is_retry:
+            self._find_steps_around_once()
         self.root = self.open_frame(None)
 
     def _index(self, records: Iterable[CallRow]) -> None:
@@ -79,6 +83,12 @@ class Replay:
                 self.own_timer_seconds = max(self.own_timer_seconds, (record.elapsed_ms or 0) / 1000)
             if record.once_key is not None:
                 self.once_steps[record.once_key] = record.call_id
+
+    def _find_steps_around_once(self) -> None:
+        around = {place for id in self.once_steps.values() for place in self._outlines[id].places_around}
+        for step in self._outlines.values():
+            if step.path in around:
+                self._around_once.setdefault(self._places[step.place][step.name], []).append(step.use)
 
     # Frames
 
@@ -179,6 +189,7 @@ class Replay:
         """For a call that has a rival. Returns the rival if that is a question which must be set aside."""
         may_be_anothers = self.may_be_anothers(call)
         if may_be_anothers and not once and call.kind != "sleep":
+            self._check_no_once_inside(call)
             # Behind a semaphore, the rival's own call may not begin until this one has ended.
             call.frame.pass_over(call.name)
             self._claim(call, call.uses.first_free())
@@ -213,6 +224,17 @@ class Replay:
                 rival, "%s of submission %r has other arguments now; its first result is used"
             )
         return None
+
+    def _check_no_once_inside(self, call: Call) -> None:
+        """A step that runs under a new path finds none of its old records, and would repeat them all."""
+        uses = self._around_once.get(call.uses, [])
+        while uses:
+            if rival := call.uses.records.get(uses[-1]):
+                raise ReplayMismatch(
+                    f"{rival.in_words} had other arguments in the failed turn, and has a step with once=True "
+                    "inside; give each such concurrent step a name of its own, and keep its arguments"
+                )
+            uses.pop()
 
     def _has_results_inside(self, step: CallRow) -> bool:
         inner = (it for uses in self._places.get(step.path, {}).values() for it in uses.records.values())

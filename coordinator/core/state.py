@@ -139,7 +139,9 @@ class TurnState:
 
     def _has_one_author(self) -> bool:
         """Say whether the changes are known to be a step's, beside which only the steps around it run."""
-        is_known = self._user is not _Anyone.ANYONE or bool(self._resumed or self._unseen)
+        is_known = (
+            bool(self._resumed or self._unseen) if self._user is _Anyone.ANYONE else self._user is not None
+        )
         innermost = next(reversed(self._changed))
         return is_known and innermost in self._authors() and set(innermost.lineage()) >= self._changed.keys()
 

@@ -12,11 +12,12 @@ while in which nothing happens, the old order is given up.
 A retry holds a call that was cancelled in the same way. If it lost a race, the ends before its own cancel
 it again. If they do not, the cause was an error or a timeout, and the ends after it may be of cleanup that
 will never come. To wait for those would use up that timeout in every retry, so they are made late.
-So they are once the retry makes a new call, as when its code has been mended and no longer raises.
+They are also made late once the retry shows that it has taken another way, as mended code does.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import trio
 
@@ -26,6 +27,8 @@ from coordinator_storage.turns.calls import CallRow
 
 from ..core.attempt import Attempt
 from ..core.frames import Frame
+
+T = TypeVar("T")
 
 logger = logging.getLogger("coordinator")
 
@@ -74,7 +77,7 @@ class Sequencer:
         self._store_late = store_late
         self._losers: dict[str, int] = {}
         """The old positions of a retry's cancelled calls that are being held."""
-        self._claiming = 0
+        self._delayed = 0
         self._waiting: dict[str, Future[None]] = {}
         self._held = Signal()
         self._moved_on = Signal()
@@ -88,13 +91,13 @@ class Sequencer:
         if self._frame.is_catching_up:
             self.stir()
 
-    async def let_rivals_begin(self) -> None:
-        """For a call that is yet to find its record. No late end may overtake that record meanwhile."""
-        self._claiming += 1
+    async def hold_ends(self, delay: Awaitable[T]) -> T:
+        """Await what keeps a call from its place in the order. Nothing else would wait for a late one."""
+        self._delayed += 1
         try:
-            await let_the_loop_settle()
+            return await delay
         finally:
-            self._claiming -= 1
+            self._delayed -= 1
             self.stir_if_running()
 
     async def wait_for_turn(self, call_id: str) -> None:
@@ -127,7 +130,7 @@ class Sequencer:
         """Hold a call that a retry has reopened, for as long as an end may yet cancel it as before."""
         self._losers[row.call_id] = row.position or 0
         try:
-            await let_the_loop_settle()  # The winner may be about to be asked for.
+            await self.hold_ends(let_the_loop_settle())  # The winner may be about to be asked for.
             while self._holds_calls or self.is_settling:
                 self._attempt.check()
                 self.stir()
@@ -179,7 +182,7 @@ class Sequencer:
         frame = self._frame
         if not frame.is_due(end) or not (end.kind == "cancel" or end.call_id in self._waiting):
             return False
-        if end.is_late and self._claiming:
+        if self._delayed and self._attempt.retried:
             return False
         self._before_end(end.position or 0)
         frame.hand_back(end)
@@ -197,8 +200,8 @@ class Sequencer:
         # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
         first_own = self._attempt.row.sequence
         is_inherited = position < first_own and recorded.kind != "cancel"
-        has_diverged = self._frame.has_new_calls or any(it < position for it in self._losers.values())
-        is_in_doubt = is_inherited and has_diverged
+        has_loser = any(it < position for it in self._losers.values())
+        is_in_doubt = is_inherited and (has_loser or self._frame.may_have_gone_past(recorded))
         # The handler's own sleeps start again, so it may need as long to get to an end as it first did.
         patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
         with trio.move_on_after(_QUIET_SECONDS if is_in_doubt else patience):

@@ -194,7 +194,7 @@ class Recorder:
                 await self._claim_despite_rival(call, once, due_at, in_format_1)
             if (earlier := call.earlier) is not None:
                 # A read postpones cancellation, and on asyncio two that struck in turn would become one.
-                call.adopt(earlier if earlier.status == "cancelled" else await self.read(call.row.call_id))
+                call.adopt(earlier if earlier.status == "cancelled" else await self._read_own(call, earlier))
             try:
                 if await self._is_yet_to_run(call):
                     call.start()
@@ -326,13 +326,17 @@ class Recorder:
     ) -> None:
         replay = self.replay
         if call.frame.is_concurrent:  # The rival may be that of a call which is just beginning.
-            await self._sequencer(call.frame).let_rivals_begin()
+            await self._sequencer(call.frame).hold_ends(let_the_loop_settle())
             if once and call.uses.lowest in call.uses.records and replay.may_be_anothers(call):
                 await self._sequencer(call.frame).wait_until_caught_up()
             if replay.claim_own(call):
                 return
         if (question := replay.claim_changed(call, once, due_at, in_format_1)) is not None:
             await self.call(replace_question, question.call_id)
+
+    def _read_own(self, call: Call, outline: CallRow) -> Awaitable[CallRow]:
+        reading = self.read(outline.call_id)
+        return self._sequencer(call.frame).hold_ends(reading) if outline.is_late else reading
 
     async def read(self, call_id: str) -> CallRow:
         record: CallRow = await self.call(_read, call_id)
@@ -397,7 +401,10 @@ class Recorder:
     def _sequencer(self, frame: Frame) -> Sequencer:
         if frame not in self._sequencers:
             recorded = frame.order.values() if frame.is_catching_up else ()
-            steps = deque((loads(end.state)[0], end) for end in recorded if end.state is not None)
+            # An interrupted step has changes only if a retry inherited them, with another turn's position.
+            steps = deque(
+                (loads(it.state)[0], it) for it in recorded if it.state and it.status != "interrupted"
+            )
             before_end = partial(self._restore_state_before, frame, steps)
             self._sequencers[frame] = Sequencer(
                 self.attempt, frame, self.engine.environment, before_end, self._store_late

@@ -1,6 +1,7 @@
 """How recorded calls are identified and stored."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote
 
@@ -101,6 +102,13 @@ class CallRow(Row):
     def place(self) -> str:
         """The path of the step around the call, or nothing for the handler's own."""
         return self.path.rpartition("/")[0]
+
+    @property
+    def places_around(self) -> Iterator[str]:
+        place = self.place
+        while place:
+            yield place
+            place = place.rpartition("/")[0]
 
     @property
     def name(self) -> str:

@@ -142,12 +142,18 @@ def _added(change: Json, part: Json) -> Json:
     return _rebased(change, change[1] or None, part) if len(change) > 1 else change
 
 
+def _joined(old: Json, new: Json) -> Json:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {**old, **{key: _joined(old.get(key), item) for key, item in new.items()}}
+    return old + new if isinstance(old, list) and isinstance(new, list) else new
+
+
 def _rebased(change: Json, size: int | None, part: Json) -> Json:
     if len(change) == 1 or change[1] < 0 or type(change[3]) is not type(part):
         return change
     path, start, is_new_object, value = change
     if isinstance(part, dict) and size is None:
-        return [path, start, is_new_object, {**deepcopy(part), **value}]
+        return [path, start, is_new_object, _joined(deepcopy(part), value)]
     is_growth = start >= (size or 0) and (start > 0 or size is None or not is_new_object)
     if is_growth and (isinstance(part, list) or (isinstance(part, str) and start)):
         return [path, start + len(part) - (size or 0), is_new_object and size is not None, value]

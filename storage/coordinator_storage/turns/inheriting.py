@@ -19,7 +19,7 @@ which is found to be interrupted only if it does not.
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -52,13 +52,6 @@ def is_interrupted(row: CallRow) -> bool:
         return row.once_key is not None and any(_UNSURE.search(it) for names in classes for it in names)
     has_begun_once = row.status == "cancelled" and bool(row.tries) and row.data is None
     return row.status in ("started", "interrupted") or has_begun_once
-
-
-def _places_around(row: CallRow) -> Iterator[str]:
-    place = row.place
-    while place:
-        yield place
-        place = place.rpartition("/")[0]
 
 
 def _named(rows: list[CallRow], rerun: Collection[str]) -> set[str]:
@@ -104,7 +97,7 @@ def _reopen(row: CallRow) -> CallRow:
 
 def _as_interrupted(row: CallRow) -> CallRow:
     if row.status in ("cancelled", "started") and row.position is not None and row.calls_begun is not None:
-        return replace(row, status="started", state=None, elapsed_ms=None, calls_begun=-abs(row.calls_begun))
+        return replace(row, status="started", elapsed_ms=None, calls_begun=-abs(row.calls_begun))
     return replace(row, status="interrupted", result=None, position=None, calls_begun=None)
 
 
@@ -120,7 +113,7 @@ def inherit(
     finished = {row.path for row in rows if _is_finished(row) and row.path not in unheard}
     ended = {row.path for row in rows if row.has_ended and row.path not in unheard}
     dealt_with = ended if has_completed and all(row.kind != "cancel" for row in rows) else set()
-    skipped = {row.path for row in rows if not finished.isdisjoint(_places_around(row))}
+    skipped = {row.path for row in rows if not finished.isdisjoint(row.places_around)}
     made_good: dict[tuple[str, str, str], int] = {}
     for row in rows:
         if row.path in finished and row.status == "done":

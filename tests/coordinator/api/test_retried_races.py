@@ -7,6 +7,8 @@ import anyio
 import pytest
 
 from coordinator import StepFailed, StepInterrupted
+from coordinator.handlers.recorder import Recorder
+from coordinator_storage.loops import shielded_checkpoint
 
 from .rigs import CHAT, DAY, Gates, Outside, gather, retried, until, value_of
 
@@ -562,6 +564,7 @@ async def test_a_changed_loser_loses_in_a_second_retry_too(open_hub, caplog):
     assert "has not come to" not in caplog.text
 
 
+@pytest.mark.virtual_time
 async def test_a_branchs_changed_once_step_is_refused_in_a_retry(open_hub):
     paid = []
 
@@ -649,3 +652,129 @@ async def test_a_late_end_is_not_overtaken_while_its_call_finds_its_record(open_
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert winners == ["sleep", "step"] * 2
+
+
+@pytest.mark.parametrize("error", [None, TimeoutError])
+async def test_a_once_step_inside_a_branchs_changed_step_does_not_run_again(open_hub, error):
+    charges = []
+
+    async def charge():
+        charges.append(None)
+        if error:
+            raise error
+
+    async def chat(turn):
+        async def order(_):
+            await turn.step("charge", charge, once=True)
+
+        await gather(partial(turn.step, "order", order, turn.submission_id))
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        assert "once=True inside" in (await retried(hub, failed)).error.message
+    assert len(charges) == 1
+
+
+@pytest.mark.virtual_time
+async def test_a_branch_that_runs_ahead_in_a_retry_does_not_win_for_that(open_hub):
+    winners = []
+
+    async def chat(turn):
+        async def late():
+            await anyio.sleep(2.5)
+            await turn.step("late", value_of, None)
+
+        async def slow():
+            await turn.step("first", anyio.sleep, 2.3)
+            await anyio.sleep(0.6)
+            await turn.step("second", value_of, None)
+
+        winners.append(await race(late=late, slow=slow))
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert winners == ["late"] * 2
+
+
+async def test_an_interrupted_steps_state_comes_with_its_end_in_a_retry_and_in_its_replay(restarting):
+    gates, seen = Gates(), []
+
+    async def chat(turn):
+        async def pay():
+            turn.state["reference"] = 1
+            await gates.stop_at("pay")
+
+        with suppress(StepFailed):
+            await turn.step("log", down_at_first, turn)
+        before = dict(turn.state)
+        with suppress(StepInterrupted):
+            await turn.step("pay", pay, once=True)
+        seen.append((before, dict(turn.state)))
+        await turn.step("send", gates.stop_at, "restart")
+
+    async with restarting(chat) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await gates.reached("pay")
+        await hub.abort(receipt.submission_id)
+        await hub.wait(receipt.submission_id)
+        retry = await hub.retry(receipt.submission_id)
+        await gates.reached("restart")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        await hub.wait(retry.submission_id)
+    assert seen == [({}, {"reference": 1})] * 2
+
+
+async def test_what_a_branch_adds_beside_a_steps_own_task_is_not_added_twice_in_a_retry(open_hub):
+    gates = Gates()
+
+    async def chat(turn):
+        async def work():
+            turn.state["working"] = True
+            await gates.stop_at("work")
+
+        async def remind():
+            await gates.reached("work")
+            turn.state["log"].append("reminded")
+            gates.open("work")
+
+        turn.state["log"] = []
+        await gather(remind, partial(turn.step, "work", gather, work))
+        await down_at_first(turn)
+        return turn.state["log"]
+
+    async with open_hub(chat) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        assert (await retried(hub, failed)).result == ["reminded"]
+
+
+async def test_a_loser_whose_record_is_slow_to_read_keeps_its_place_in_a_retry(open_hub, monkeypatch):
+    gates, orders, read = Gates(), [], Recorder.read
+
+    async def read_slowly(recorder, call_id):
+        row = await read(recorder, call_id)
+        for _ in range(200 if row.name == "loser" else 0):
+            await shielded_checkpoint()
+        return row
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def hedged():
+            loser = partial(turn.step, "loser", gates.stop_at, "loser")
+            await race(loser=loser, winner=partial(turn.step, "winner", gates.reached, "loser"))
+            order.append("hedged")
+
+        async def plain():
+            await turn.step("plain", until, lambda: order)
+            order.append("plain")
+
+        await gather(hedged, plain)
+        await down_at_first(turn)
+
+    monkeypatch.setattr(Recorder, "read", read_slowly)
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert orders == [["hedged", "plain"]] * 2

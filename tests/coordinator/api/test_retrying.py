@@ -288,6 +288,7 @@ async def test_an_inherited_step_keeps_what_the_retry_has_added_to_the_state(ope
             for _ in range(2):
                 turn.state.setdefault("log", []).append(what)
                 turn.state.setdefault("by name", {}).setdefault(what, []).append(1)
+                turn.state["by name"].setdefault("all", []).append(what[0])
                 await turn.step("inner", value_of, None)
 
         if has_parts:
@@ -302,7 +303,7 @@ async def test_an_inherited_step_keeps_what_the_retry_has_added_to_the_state(ope
         failed = await hub.session("order", "alice").prompt("go")
         assert (await retried(hub, failed)).result == {
             "log": ["work", "work", "tidy", "tidy"],
-            "by name": {"work": [1, 1], "tidy": [1, 1]},
+            "by name": {"work": [1, 1], "tidy": [1, 1], "all": list("wwtt")},
         }
 
 

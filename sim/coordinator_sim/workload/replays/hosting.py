@@ -16,15 +16,15 @@ from ...machine import is_alive
 from ..feature import Feature, Settings
 from .idioms import IDIOMS
 from .interpreter import Interpreter
-from .log import Log, answer_to
+from .log import SHARED_KEY, Log, answer_to
 from .programs import DURATIONS
 
-GUEST, PROBE = "guest", "probe"
+GUEST, PROBE, LATER = "guest", "probe", "later"
 NO_TIMEOUT = 1e7
 
 
 class Programs(Feature):
-    """Any message but `GUEST` and `PROBE` is the key of a log in `logs`, whose program is then run."""
+    """Any message but those three is the key of a log in `logs`, whose program is then run."""
 
     errors = ("Bug", "Outage", "RetryAfter", "StepInterrupted", "TimeoutError")
     sink: ClassVar[str]
@@ -45,7 +45,9 @@ class Programs(Feature):
         return Route(self.sink, log.name)
 
     async def handle(self, turn: Turn) -> Any:
-        if turn.message.body in (GUEST, PROBE):
+        if turn.message.body == LATER:
+            turn.state.setdefault(SHARED_KEY, []).append(LATER)
+        if turn.message.body in (GUEST, PROBE, LATER):
             return dict(turn.state)
         log = self.logs[turn.message.body]
         return await Interpreter(turn, log, IDIOMS[self.settings.loop], self.world).handle()

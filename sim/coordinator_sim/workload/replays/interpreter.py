@@ -177,6 +177,7 @@ class Interpreter:
                 await self._hang()
             case Simple(kind="raise"):
                 if not self._log.is_repaired:
+                    self._log.has_raised_in_a_branch |= self._forks > 0
                     raise Bug(node.id)
             case Simple():
                 await self._call(node, run, partial(self._simple, node))
@@ -205,6 +206,7 @@ class Interpreter:
                 winner = await self._idioms.race(jobs, node.style, node.awaits_losers)
                 self._learn(run, node.id, "was won by branch", winner)
             elif node.takes_turns:
+                self._log.has_taken_turns = True
                 for job in jobs[:: (-1) ** len(self._log.retried)]:
                     await self._idioms.together([job], node.style)
             elif order := await self._idioms.together(jobs, node.style):

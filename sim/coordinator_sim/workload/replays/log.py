@@ -111,6 +111,8 @@ class Log:
     """The logs of the turns that this one retries, the first one first."""
     is_repaired: bool = False
     """Then neither the outside world nor the program's own code fails."""
+    has_taken_turns: bool = False
+    has_raised_in_a_branch: bool = False
     attempts: list[Attempt] = attrs.field(factory=list)
     calls: list[Call] = attrs.field(factory=list)
     """Those that ended in a living attempt."""
@@ -143,6 +145,11 @@ class Log:
     notes: list[Any] | None = None
     """`None` if retention may have taken some."""
     state: Any = None
+
+    @property
+    def has_swapped(self) -> bool:
+        """Whether it is a retry that has come to branches in another order."""
+        return self.has_taken_turns and any(it.has_taken_turns for it in self.retried)
 
     def for_retry(self, *, is_repaired: bool) -> "Log":
         """The sink may get this turn's items while the retry runs, so the two share what it knows."""

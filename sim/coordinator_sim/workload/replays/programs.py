@@ -240,7 +240,8 @@ class _Author:
         step, known = self._editing(self._plain_step(at)), len(self._keys)
         inside = attrs.evolve(at, in_step=True, may_raise=False, may_share_names=not self._is_retried)
         body = self.block(inside, 2)
-        step = attrs.evolve(step, body=body, keys=(at.key, *self._keys[known:]))
+        name = step.id if self._is_retried else step.name  # It may have a `once` step inside.
+        step = attrs.evolve(step, name=name, body=body, keys=(at.key, *self._keys[known:]))
         return self._failing(step, at) if self._chance(0.5) else step
 
     def _new_key(self) -> str:

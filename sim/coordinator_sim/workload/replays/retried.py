@@ -14,9 +14,10 @@ from coordinator import Agent, NotFound
 
 from ...clock import sleep
 from ..feature import Settings
-from .hosting import NO_TIMEOUT, Programs
+from .hosting import LATER, NO_TIMEOUT, PROBE, Programs
 from .interpreter import costly_faults
-from .log import Log
+from .log import SHARED_KEY, Log
+from .oracle import STATE
 from .programs import DURATIONS, draw_failing_program
 from .retry_oracle import PROMPT, RetryOracle
 
@@ -42,11 +43,14 @@ class RetriedReplays(Programs):
         program = draw_failing_program(source, may_be_cancelled=aborts)
         log = self.logs[_NAME] = Log(_NAME, self._agent, program, source, self.world.now_ms(), self.child)
         log.alarm_moment = source.randint(1, 20)
-        receipt = await hub.session(self._agent.name, _NAME).send(_NAME, reply_to=self.route(log))
+        session, later_turns = hub.session(self._agent.name, _NAME), 0
+        receipt = await session.send(_NAME, reply_to=self.route(log))
         for retries_left in reversed(range(source.choice((1, 1, 2)))):
             await self._see_out(log, receipt.submission_id, aborts)
             if log.settlement is None or log.settlement.outcome == "completed":
                 return
+            if self.settings.retain is None and source.random() < 0.5:
+                later_turns += (await session.prompt(LATER)).outcome == "completed"
             log = self.logs[_NAME] = log.for_retry(is_repaired=not retries_left)
             try:
                 receipt = await hub.retry(receipt.submission_id)
@@ -54,6 +58,12 @@ class RetriedReplays(Programs):
                 self.world.require(self.settings.retain is not None, "no receipt lost", f"{receipt} is gone")
                 return
         await self._see_out(log, receipt.submission_id, aborts=False)
+        if self.settings.retain is None:
+            notes = await session.history(kinds=["note"])
+            log.notes = [it.data for it in notes if it.submission_id == receipt.submission_id]
+            log.state = (await session.prompt(PROBE)).result
+            is_kept = log.state.get(SHARED_KEY, []).count(LATER) == later_turns
+            self.world.require(is_kept, STATE, f"{later_turns} later turns added to {log.state}")
 
     async def _see_out(self, log: Log, id: str, aborts: bool) -> None:
         async with trio.open_nursery() as nursery:
@@ -76,12 +86,14 @@ class RetriedReplays(Programs):
 
     async def check(self) -> None:
         world, last = self.world, self.logs[_NAME]
-        for number, log in enumerate((*last.retried, last), 1):
+        logs = *last.retried, last
+        for number, log in enumerate(logs, 1):
             for check, message in RetryOracle(log, self.settings, world.faults).findings():
                 world.require(False, check, f"turn {number} on {self.settings.loop}: {message}")
-        swaps = "takes_turns=True" in repr(last.program)
-        has_given_up = world._machine.trace.branches["retry.lost_patience"]
-        world.require(swaps or not has_given_up, PROMPT, "a retry waited for an end, and gave up its order")
+        swaps = any(log.has_swapped for log in logs)
+        if not (swaps or any(log.has_raised_in_a_branch for log in logs)):
+            has_waited = world._machine.trace.branches["retry.lost_patience"]
+            world.require(not has_waited, PROMPT, "a retry waited for an end, and gave up its order")
         if last.retried and last.settlement is not None:
             raced = any(aspect == "was won by branch" for run in last.attempts for _, aspect in run.facts)
             cases = len(last.attempts) > 1, raced, swaps, len(last.retried) > 1

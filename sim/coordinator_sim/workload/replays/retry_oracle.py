@@ -74,7 +74,7 @@ class RetryOracle(Oracle):
 
     def _winners(self, earlier: Log) -> Findings:
         """After a call that failed, or that the handler's own timer cancelled, the retry may take any way."""
-        if not earlier.attempts or "takes_turns=True" in repr(earlier.program):
+        if not earlier.attempts or self._log.has_swapped:
             return
         was = earlier.attempts[-1]
         for (subject, aspect), fact in was.facts.items():
