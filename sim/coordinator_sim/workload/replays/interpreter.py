@@ -177,7 +177,7 @@ class Interpreter:
                 await self._hang()
             case Simple(kind="raise"):
                 if not self._log.is_repaired:
-                    self._log.has_raised_in_a_branch |= self._forks > 0
+                    self._log.has_gone_on_after_a_bug |= self._forks > 0
                     raise Bug(node.id)
             case Simple():
                 await self._call(node, run, partial(self._simple, node))
@@ -228,6 +228,7 @@ class Interpreter:
         except BaseException as error:
             if not (is_alive() and is_only(error, (self._idioms.cancelled, StepFailed, Bug))):
                 raise
+            self._log.has_gone_on_after_a_bug |= not is_only(error, (self._idioms.cancelled, StepFailed))
 
     async def _hang(self) -> None:
         self._log.alarm.set()

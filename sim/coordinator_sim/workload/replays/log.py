@@ -112,7 +112,8 @@ class Log:
     is_repaired: bool = False
     """Then neither the outside world nor the program's own code fails."""
     has_taken_turns: bool = False
-    has_raised_in_a_branch: bool = False
+    has_gone_on_after_a_bug: bool = False
+    """It caught one, or had other branches. So its repair may add calls ahead of a branch's end."""
     attempts: list[Attempt] = attrs.field(factory=list)
     calls: list[Call] = attrs.field(factory=list)
     """Those that ended in a living attempt."""

@@ -91,7 +91,7 @@ class RetriedReplays(Programs):
             for check, message in RetryOracle(log, self.settings, world.faults).findings():
                 world.require(False, check, f"turn {number} on {self.settings.loop}: {message}")
         swaps = any(log.has_swapped for log in logs)
-        if not (swaps or any(log.has_raised_in_a_branch for log in logs)):
+        if not (swaps or any(log.has_gone_on_after_a_bug for log in logs)):
             has_waited = world._machine.trace.branches["retry.lost_patience"]
             world.require(not has_waited, PROMPT, "a retry waited for an end, and gave up its order")
         if last.retried and last.settlement is not None:
