@@ -220,7 +220,7 @@ class Frame:
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
-        "_has_new_calls",
+        *("_has_new_calls", "has_branches"),
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -228,7 +228,7 @@ class Frame:
         self.uses = uses
         self.began_at = began_at
         self.begun = 0
-        self.is_concurrent = False
+        self.is_concurrent = self.has_branches = False
         self.order: OrderedDict[str, CallRow] = OrderedDict()
         """The ends that are not yet handed back. Those of earlier attempts come first, unless late."""
         self.last_position = 0
@@ -274,7 +274,7 @@ class Frame:
         if branch is None:
             serial = self._counts[name, None] = self._counts.get((name, None), 0) + 1
         else:
-            self.is_concurrent = True
+            self.is_concurrent = self.has_branches = True
         return Call(self.step, self, kind, name, digest, uses, serial)
 
     def end(self, call: Call) -> None:

@@ -226,13 +226,16 @@ class Replay:
         return None
 
     def _check_no_once_inside(self, call: Call) -> None:
-        """A step that runs under a new path finds none of its old records, and would repeat them all."""
-        uses = self._around_once.get(call.uses, [])
+        """A step that runs under a new path finds none of its old records, and would repeat them all.
+
+        But where several tasks use the name, a rival is most likely that of one which has yet to come.
+        """
+        uses = [] if call.uses.is_shared else self._around_once.get(call.uses, [])
         while uses:
             if rival := call.uses.records.get(uses[-1]):
                 raise ReplayMismatch(
-                    f"{rival.in_words} had other arguments in the failed turn, and has a step with once=True "
-                    "inside; give each such concurrent step a name of its own, and keep its arguments"
+                    f"{rival.in_words} has a step with once=True inside, and may be this call with other "
+                    "arguments; give each such concurrent step a name of its own, and keep its arguments"
                 )
             uses.pop()
 

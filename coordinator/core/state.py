@@ -139,11 +139,9 @@ class TurnState:
 
     def _has_one_author(self) -> bool:
         """Say whether the changes are known to be a step's, beside which only the steps around it run."""
-        is_known = (
-            bool(self._resumed or self._unseen) if self._user is _Anyone.ANYONE else self._user is not None
-        )
         innermost = next(reversed(self._changed))
-        return is_known and innermost in self._authors() and set(innermost.lineage()) >= self._changed.keys()
+        is_known = self._user is innermost and not self._unseen
+        return is_known and set(innermost.lineage()) >= self._changed.keys()
 
     def begin(self, step: Call) -> None:
         if self.is_used:
@@ -172,7 +170,9 @@ class TurnState:
         return loads(self._stored)
 
     def sizes_before(self, step: Call, changes: list[Json]) -> list[int | None]:
-        parts, is_alone = self._changed[step], step not in self._mingled
+        # A branch may have seen the step's items, and would add them itself if it came first in a retry.
+        is_alone = step not in self._mingled and not any(it.frame.has_branches for it in step.lineage())
+        parts = self._changed[step]
         return [size_before(path, is_alone and parts[path].is_addition, self._first) for path, *_ in changes]
 
     def apply(self, changes: list[Json], within: Call | None, sizes: list[int | None] | None = None) -> None:

@@ -136,7 +136,7 @@ def test_downtime_that_counts_against_the_timeout(monkeypatch, caught):
 
 def test_a_retry_that_takes_cleanup_for_a_sign_that_branches_were_done(monkeypatch, caught):
     monkeypatch.setattr(Replay, "may_be_anothers", lambda replay, call: call.frame.may_be_anothers(call))
-    caught(oracle.RESULTS, retry_oracle.STANDS, first=31, feature="RetriedReplays")
+    caught(oracle.RESULTS, retry_oracle.STANDS, first=35, on_asyncio=31, feature="RetriedReplays")
 
 
 def test_a_retry_that_waits_for_the_ends_after_the_failure(monkeypatch, caught):
@@ -147,7 +147,7 @@ def test_a_retry_that_waits_for_the_ends_after_the_failure(monkeypatch, caught):
 def test_a_retry_that_forgets_the_steps_inside_an_unfinished_one(monkeypatch, caught):
     is_finished = inheriting._is_finished
     monkeypatch.setattr(inheriting, "_is_finished", lambda row: is_finished(row) and not row.place)
-    caught(retry_oracle.STANDS, first=68, feature="RetriedReplays")
+    caught(retry_oracle.STANDS, first=22, on_asyncio=68, feature="RetriedReplays")
 
 
 def test_a_once_step_that_lost_a_race_and_is_interrupted_at_once_in_a_retry(monkeypatch, caught):
@@ -158,4 +158,4 @@ def test_a_once_step_that_lost_a_race_and_is_interrupted_at_once_in_a_retry(monk
 
 def test_an_inherited_addition_that_overwrites_the_retrys_own(monkeypatch, caught):
     monkeypatch.setattr(changes, "_added", lambda change, part: change)
-    caught(oracle.STATE, first=1, feature="RetriedReplays")
+    caught(oracle.STATE, first=6, feature="RetriedReplays")

@@ -10,7 +10,7 @@ step did, and leaves it alone if the step put another in its stead.
 A retry makes the changes in a state that later turns may have added to. So each change is stored with the
 size that its part had when the turn began, and what the step added goes behind what has been added since.
 The retry's own steps may have added to it as well. That is allowed for if the change is an *addition*: the
-step only made or lengthened the part, and nobody else did meanwhile, so no other record holds those items.
+step only lengthened a list, and nobody else did meanwhile, so no other record holds those items.
 """
 
 from collections.abc import Iterator
@@ -44,14 +44,14 @@ def merged(first: Change, second: Change) -> Change:
     return Change(
         start if is_dict_throughout else max(start, 0),
         first.is_new_object or second.is_new_object,
-        first.is_addition and (second.is_addition or second.start < 0),
+        first.is_addition and second.is_addition,
     )
 
 
 def change_of(old_state: Json, path: Path, start: int, is_new_object: bool) -> Change:
     old = _find(old_state, path)
     has_grown = isinstance(old, list) and start == len(old) and (start > 0 or not is_new_object)
-    return Change(start, is_new_object, old is None or has_grown)
+    return Change(start, is_new_object, has_grown)
 
 
 def _make_dict(parent: dict[str, Json], path: list[str]) -> dict[str, Json]:
@@ -139,13 +139,7 @@ def rebased(changes: list[Json], sizes: list[int | None], first_state: Json, sta
 
 
 def _added(change: Json, part: Json) -> Json:
-    return _rebased(change, change[1] or None, part) if len(change) > 1 else change
-
-
-def _joined(old: Json, new: Json) -> Json:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {**old, **{key: _joined(old.get(key), item) for key, item in new.items()}}
-    return old + new if isinstance(old, list) and isinstance(new, list) else new
+    return [change[0], len(part), *change[2:]] if len(change) > 1 and isinstance(part, list) else change
 
 
 def _rebased(change: Json, size: int | None, part: Json) -> Json:
@@ -153,7 +147,7 @@ def _rebased(change: Json, size: int | None, part: Json) -> Json:
         return change
     path, start, is_new_object, value = change
     if isinstance(part, dict) and size is None:
-        return [path, start, is_new_object, _joined(deepcopy(part), value)]
+        return [path, start, is_new_object, {**deepcopy(part), **value}]
     is_growth = start >= (size or 0) and (start > 0 or size is None or not is_new_object)
     if is_growth and (isinstance(part, list) or (isinstance(part, str) and start)):
         return [path, start + len(part) - (size or 0), is_new_object and size is not None, value]

@@ -727,7 +727,8 @@ async def test_an_interrupted_steps_state_comes_with_its_end_in_a_retry_and_in_i
     assert seen == [({}, {"reference": 1})] * 2
 
 
-async def test_what_a_branch_adds_beside_a_steps_own_task_is_not_added_twice_in_a_retry(open_hub):
+@pytest.mark.parametrize("holds_the_list", [False, True])
+async def test_what_a_branch_adds_beside_a_steps_task_is_added_once_in_a_retry(open_hub, holds_the_list):
     gates = Gates()
 
     async def chat(turn):
@@ -737,11 +738,13 @@ async def test_what_a_branch_adds_beside_a_steps_own_task_is_not_added_twice_in_
 
         async def remind():
             await gates.reached("work")
-            turn.state["log"].append("reminded")
+            (log if holds_the_list else turn.state["log"]).append("reminded")
             gates.open("work")
 
-        turn.state["log"] = []
-        await gather(remind, partial(turn.step, "work", gather, work))
+        log = turn.state["log"] = []
+        async with anyio.create_task_group() as group:
+            group.start_soon(remind)
+            await turn.step("work", gather, work)
         await down_at_first(turn)
         return turn.state["log"]
 
@@ -778,3 +781,27 @@ async def test_a_loser_whose_record_is_slow_to_read_keeps_its_place_in_a_retry(o
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert orders == [["hedged", "plain"]] * 2
+
+
+@pytest.mark.virtual_time
+async def test_a_branch_that_gets_first_to_a_shared_step_around_a_once_step_is_not_refused(open_hub):
+    charged = []
+
+    async def charge(who):
+        charged.append(who)
+
+    async def chat(turn):
+        async def order(who):
+            await turn.step("charge", charge, who, once=True)
+
+        async def serve(who, delay):
+            with suppress(StepFailed):
+                await (anyio.sleep(delay) if delay else turn.step("look up", down_at_first, turn))
+                await turn.step("order", order, who)
+
+        await gather(partial(serve, "alice", 0), partial(serve, "bob", 1), partial(serve, "carol", 2))
+        await down_at_first(turn)
+
+    async with open_hub(chat) as hub:
+        await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
+    assert charged == ["bob", "carol", "alice"]

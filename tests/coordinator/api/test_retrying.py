@@ -279,20 +279,18 @@ async def test_what_inherited_steps_added_to_the_state_goes_behind_what_came_sin
 
 
 @pytest.mark.any_backend
-@pytest.mark.parametrize("has_parts", [False, True])
-async def test_an_inherited_step_keeps_what_the_retry_has_added_to_the_state(open_hub, has_parts):
+async def test_an_inherited_step_keeps_what_the_retry_has_added_to_the_state(open_hub):
     async def order(turn):
         async def note(what):
             if what == "work" and not turn.retry_of:
                 raise ConnectionError("down")
+            turn.state["job"] = {"steps": [what]}
             for _ in range(2):
-                turn.state.setdefault("log", []).append(what)
-                turn.state.setdefault("by name", {}).setdefault(what, []).append(1)
-                turn.state["by name"].setdefault("all", []).append(what[0])
+                turn.state["log"].append(what)
+                turn.state["by name"].setdefault(what, []).append(1)
                 await turn.step("inner", value_of, None)
 
-        if has_parts:
-            turn.state.update({"log": [], "by name": {}})
+        turn.state.update({"log": [], "by name": {}})
         try:
             await turn.step("work", note, "work")
         finally:
@@ -303,7 +301,8 @@ async def test_an_inherited_step_keeps_what_the_retry_has_added_to_the_state(ope
         failed = await hub.session("order", "alice").prompt("go")
         assert (await retried(hub, failed)).result == {
             "log": ["work", "work", "tidy", "tidy"],
-            "by name": {"work": [1, 1], "tidy": [1, 1], "all": list("wwtt")},
+            "by name": {"work": [1, 1], "tidy": [1, 1]},
+            "job": {"steps": ["tidy"]},
         }
 
 

@@ -19,7 +19,7 @@ from .interpreter import Interpreter
 from .log import SHARED_KEY, Log, answer_to
 from .programs import DURATIONS
 
-GUEST, PROBE, LATER = "guest", "probe", "later"
+GUEST, PROBE, OTHER = "guest", "probe", "other"
 NO_TIMEOUT = 1e7
 
 
@@ -45,9 +45,9 @@ class Programs(Feature):
         return Route(self.sink, log.name)
 
     async def handle(self, turn: Turn) -> Any:
-        if turn.message.body == LATER:
-            turn.state.setdefault(SHARED_KEY, []).append(LATER)
-        if turn.message.body in (GUEST, PROBE, LATER):
+        if turn.message.body == OTHER:
+            turn.state.setdefault(SHARED_KEY, []).append(OTHER)
+        if turn.message.body in (GUEST, PROBE, OTHER):
             return dict(turn.state)
         log = self.logs[turn.message.body]
         return await Interpreter(turn, log, IDIOMS[self.settings.loop], self.world).handle()

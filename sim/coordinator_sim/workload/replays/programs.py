@@ -227,7 +227,7 @@ class _Author:
             name = step.id if step.pause or self._is_retried else step.name
             return attrs.evolve(step, name=name, once=True, has_argument=True, failures=self._chance(0.15))
         if self._is_retried:
-            shares = self._is_retried_alone(at)
+            shares = self._is_retried_alone(at) and not step.thread
         else:
             shares = not (at.in_step or at.is_exposed) and self._chance(0.4)
         return attrs.evolve(step, swallows=self._chance(0.3), shares=shares)

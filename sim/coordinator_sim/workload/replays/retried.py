@@ -14,7 +14,7 @@ from coordinator import Agent, NotFound
 
 from ...clock import sleep
 from ..feature import Settings
-from .hosting import LATER, NO_TIMEOUT, PROBE, Programs
+from .hosting import NO_TIMEOUT, OTHER, PROBE, Programs
 from .interpreter import costly_faults
 from .log import SHARED_KEY, Log
 from .oracle import STATE
@@ -43,14 +43,16 @@ class RetriedReplays(Programs):
         program = draw_failing_program(source, may_be_cancelled=aborts)
         log = self.logs[_NAME] = Log(_NAME, self._agent, program, source, self.world.now_ms(), self.child)
         log.alarm_moment = source.randint(1, 20)
-        session, later_turns = hub.session(self._agent.name, _NAME), 0
+        session, other_turns = hub.session(self._agent.name, _NAME), 0
+        if self.settings.retain is None:  # So the list is there, and steps only add to it.
+            other_turns += (await session.prompt(OTHER)).outcome == "completed"
         receipt = await session.send(_NAME, reply_to=self.route(log))
         for retries_left in reversed(range(source.choice((1, 1, 2)))):
             await self._see_out(log, receipt.submission_id, aborts)
             if log.settlement is None or log.settlement.outcome == "completed":
                 return
             if self.settings.retain is None and source.random() < 0.5:
-                later_turns += (await session.prompt(LATER)).outcome == "completed"
+                other_turns += (await session.prompt(OTHER)).outcome == "completed"
             log = self.logs[_NAME] = log.for_retry(is_repaired=not retries_left)
             try:
                 receipt = await hub.retry(receipt.submission_id)
@@ -62,8 +64,8 @@ class RetriedReplays(Programs):
             notes = await session.history(kinds=["note"])
             log.notes = [it.data for it in notes if it.submission_id == receipt.submission_id]
             log.state = (await session.prompt(PROBE)).result
-            is_kept = log.state.get(SHARED_KEY, []).count(LATER) == later_turns
-            self.world.require(is_kept, STATE, f"{later_turns} later turns added to {log.state}")
+            is_kept = log.state.get(SHARED_KEY, []).count(OTHER) == other_turns
+            self.world.require(is_kept, STATE, f"{other_turns} other turns added to {log.state}")
 
     async def _see_out(self, log: Log, id: str, aborts: bool) -> None:
         async with trio.open_nursery() as nursery:

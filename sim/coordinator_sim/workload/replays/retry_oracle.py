@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from ..feature import Settings
 from .interpreter import has_failed
-from .log import NO_ANSWER, Call, Execution, Log, Outcome
+from .log import NO_ANSWER, Attempt, Call, Execution, Log, Outcome
 from .oracle import ITEMS, RUNS_AGAIN, Findings, Oracle
 from .programs import Simple, Sleep, Step
 
@@ -51,6 +51,12 @@ class RetryOracle(Oracle):
     def _is_comparable(self, call: Call, execution: Execution) -> bool:
         """An inherited step's changes are merged into the present state."""
         return execution in self._own and super()._is_comparable(call, execution)
+
+    def _shared_key(self, last: Attempt | None, labels: list[str]) -> Findings:
+        """A retry keeps every addition only to a list that was there, in a turn with no branches."""
+        calls = (call for log in (*self._log.retried, self._log) for call in log.calls)
+        if self._settings.retain is None and not any(call.is_in_branch for call in calls):
+            yield from super()._shared_key(last, labels)
 
     def _result(self, call: Call) -> Findings:
         node = call.node
