@@ -22,7 +22,7 @@ def post(log, key, run, attempt):
 @pytest.mark.parametrize("is_replayed", [True, False])
 @pytest.mark.parametrize("is_in_a_step", [True, False])
 def test_only_the_replayed_post_of_a_step_may_arrive_before_an_earlier_one(is_replayed, is_in_a_step):
-    log, first, second = Log("program", None, (), None, 0), Run("", 0.0), Run("", 1.0)
+    log, first, second = Log("program", None, (), None, 0, "child"), Run("", 0.0), Run("", 1.0)
     if is_replayed:
         post(log, "late", Run("step", 0.0) if is_in_a_step else first, first)
     post(log, "early", second, second)
@@ -34,6 +34,6 @@ def test_only_the_replayed_post_of_a_step_may_arrive_before_an_earlier_one(is_re
 
 
 def test_a_clock_that_is_set_back_does_not_lengthen_a_computed_wait():
-    interpreter = SimpleNamespace(_log=Log("program", None, (), None, 0))
+    interpreter = SimpleNamespace(_log=Log("program", None, (), None, 0, "child"))
     calls = [SimpleNamespace(key="sleep", began_ms=ms) for ms in (50_000_000, 50_001_000, 0)]
     assert [Interpreter._seconds_left(interpreter, call, 3.0) for call in calls] == [3.0, 2.0, 3.0]
