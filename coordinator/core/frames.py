@@ -173,8 +173,13 @@ class Call(Activity):
             self.row.position = self.row.calls_begun = None
 
     def note_cancellation(self) -> None:
-        if self.earlier is not None and self.earlier.is_late and not self.has_started:
-            self.frame.place_late(self.earlier)
+        """A late call goes back to its old place, unless it has lost to an end that the retry made."""
+        if (earlier := self.earlier) is None or not earlier.is_late or self.has_started:
+            return
+        if self.frame.follows_own_end and not earlier.has_ended:
+            self.start()
+        else:
+            self.frame.place_late(earlier)
 
     def has_lost_again(self, end: CallRow) -> bool:
         """Say whether a retry reopened it, and it was cancelled before it could start.
@@ -220,7 +225,7 @@ class Frame:
     __slots__ = (
         *("step", "uses", "began_at", "begun", "is_concurrent", "order", "last_position", "_late"),
         *("_recorded", "_counts", "_in_flight", "_passed_over", "_own_until", "_reading", "_ordinals"),
-        *("_has_new_calls", "has_branches"),
+        *("_has_new_calls", "has_branches", "follows_own_end"),
     )
 
     def __init__(self, step: Call | None, uses: dict[str, Uses], began_at: float) -> None:
@@ -233,6 +238,8 @@ class Frame:
         """The ends that are not yet handed back. Those of earlier attempts come first, unless late."""
         self.last_position = 0
         """The highest that was handed back."""
+        self.follows_own_end = False
+        """Whether the last that was handed back is this turn's, and not inherited."""
         self._late: list[tuple[int, str]] = []
         """A heap of the late ends in `order`, by position. It may also hold some that have left."""
         self._recorded: dict[str, None] = {}
@@ -390,7 +397,8 @@ class Frame:
             for record in (self.uses[name].records.values() if name in self.uses else ())
         )
 
-    def hand_back(self, end: CallRow) -> None:
+    def hand_back(self, end: CallRow, is_inherited: bool) -> None:
+        self.follows_own_end = not is_inherited
         self.remove(end.call_id)
         self.note_position(end)
 

@@ -185,7 +185,7 @@ class Sequencer:
         if self._delayed and self._attempt.retried:
             return False
         self._before_end(end.position or 0)
-        frame.hand_back(end)
+        frame.hand_back(end, self._is_inherited(end))
         if end.kind == "cancel":
             self._attempt.tell("timed_out" if end.name == "timed_out" else "aborted")
         else:
@@ -196,12 +196,8 @@ class Sequencer:
         if recorded is None:
             await stirred.wait()
             return
-        position = recorded.position or 0
-        # Positions and submissions are numbered by one sequence, so the inherited ends are those below.
-        first_own = self._attempt.row.sequence
-        is_inherited = position < first_own and recorded.kind != "cancel"
-        has_loser = any(it < position for it in self._losers.values())
-        is_in_doubt = is_inherited and (has_loser or self._frame.may_have_gone_past(recorded))
+        is_inherited = self._is_inherited(recorded)
+        is_in_doubt = is_inherited and self._may_never_come(recorded)
         # The handler's own sleeps start again, so it may need as long to get to an end as it first did.
         patience = min(LEAST_PATIENCE_SECONDS + (recorded.elapsed_ms or 0) / 1000, _MOST_PATIENCE_SECONDS)
         with trio.move_on_after(_QUIET_SECONDS if is_in_doubt else patience):
@@ -218,13 +214,25 @@ class Sequencer:
             )
         if is_inherited:
             self._environment.reached("retry.diverged" if is_in_doubt else "retry.lost_patience")
-            self._stop_waiting_below(first_own)
+            self._make_inheritance_late()
         else:
             self.give_up()
 
-    def _stop_waiting_below(self, position: int) -> None:
+    def _is_inherited(self, end: CallRow) -> bool:
+        """Positions and submissions are numbered by one sequence, so the inherited ends are those below."""
+        return (end.position or 0) < self._attempt.row.sequence and end.kind != "cancel"
+
+    def _may_never_come(self, inherited: CallRow) -> bool:
+        frame, position = self._frame, inherited.position or 0
+        if any(it < position for it in self._losers.values()) or frame.may_have_gone_past(inherited):
+            return True
+        # In a replay of the retry, a call that was new has a record, and waits with its end.
+        waiting = (frame.order[it] for it in self._waiting if it in frame.order)
+        return inherited.is_shared is None and not all(map(self._is_inherited, waiting))
+
+    def _make_inheritance_late(self) -> None:
         """Unlike giving up, this is stored, and keeps the order of the retry's own ends."""
-        for end in self._frame.make_late(position):
+        for end in self._frame.make_late(self._attempt.row.sequence):
             self._store_late(end.call_id)
         self._release()
 

@@ -805,3 +805,68 @@ async def test_a_branch_that_gets_first_to_a_shared_step_around_a_once_step_is_n
     async with open_hub(chat) as hub:
         await complete_by_a_retry(hub, await hub.session("chat", "alice").send("go"))
     assert charged == ["bob", "carol", "alice"]
+
+
+@pytest.mark.virtual_time
+async def test_the_replay_of_a_new_call_that_timed_out_does_not_wait_for_the_old_cleanup(restarting, caplog):
+    gates = Gates()
+
+    async def chat(turn):
+        await gather(partial(turn.step, "look up", value_of, None))
+        try:
+            await down_at_first(turn)
+            await gates.stop_at("mended")
+            with anyio.move_on_after(0.1):
+                await turn.step("hint", value_of, None)
+        finally:
+            await turn.step("tidy", value_of, None)
+
+    gates.open("mended")
+    async with restarting(chat, drain=0) as hub:
+        failed = await hub.session("chat", "alice").prompt("go")
+        retry = await hub.retry(failed.submission_id)
+        await gates.reached("mended")
+        await anyio.sleep(0.2)
+        await hub.session("chat", "bob").send("A commit makes the cancellation durable.", delay=DAY)
+    async with restarting(chat) as hub:
+        assert (await hub.wait(retry.submission_id)).outcome == "completed"
+    assert "has not come to" not in caplog.text
+
+
+@pytest.mark.virtual_time
+async def test_a_call_that_loses_to_the_retrys_own_end_does_not_go_back_to_its_old_place(restarting):
+    gates, orders = Gates(), []
+
+    async def lose():
+        try:
+            await gates.stop_at(f"loser {len(orders)}")
+        finally:
+            if len(orders) == 2:
+                await gates.stop_stubbornly("stopping")
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def hedged():
+            await race(a=partial(turn.step, "a", gates.reached, "loser 2"), b=partial(turn.step, "b", lose))
+            order.append("hedged")
+
+        async def plain():
+            await turn.step("plain", gates.reached, "stopping")
+            order.append("plain")
+            await turn.step("act", gates.stop_at, "restart")
+
+        await gather(hedged, plain)
+
+    async with restarting(chat, drain=0) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await anyio.sleep(1)
+        await hub.abort(receipt.submission_id)
+        await hub.wait(receipt.submission_id)
+        retry = await hub.retry(receipt.submission_id)
+        await gates.reached("restart")
+        gates.open("stopping")
+    gates.open("restart")
+    async with restarting(chat) as hub:
+        await hub.wait(retry.submission_id)
+    assert orders[2] == ["plain", "hedged"]
