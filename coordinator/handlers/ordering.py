@@ -226,9 +226,10 @@ class Sequencer:
         frame, position = self._frame, inherited.position or 0
         if any(it < position for it in self._losers.values()) or frame.may_have_gone_past(inherited):
             return True
-        # In a replay of the retry, a call that was new has a record, and waits with its end.
+        # In a replay of the retry, a new call that was cancelled while it was held has a record.
         waiting = (frame.order[it] for it in self._waiting if it in frame.order)
-        return inherited.is_shared is None and not all(map(self._is_inherited, waiting))
+        cancelled = (it for it in waiting if it.status == "cancelled")
+        return inherited.is_shared is None and not all(map(self._is_inherited, cancelled))
 
     def _make_inheritance_late(self) -> None:
         """Unlike giving up, this is stored, and keeps the order of the retry's own ends."""

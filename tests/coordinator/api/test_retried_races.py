@@ -870,3 +870,59 @@ async def test_a_call_that_loses_to_the_retrys_own_end_does_not_go_back_to_its_o
     async with restarting(chat) as hub:
         await hub.wait(retry.submission_id)
     assert orders[2] == ["plain", "hedged"]
+
+
+async def test_a_step_that_was_found_interrupted_keeps_its_place_in_a_retry(restarting):
+    gates, orders = Gates(), []
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def pay():
+            with suppress(StepInterrupted):
+                await turn.step("pay", gates.stop_at, "pay", once=True)
+            order.append("pay")
+
+        async def look_up():
+            await turn.step("look up", gates.reached, "pay")
+            order.append("look up")
+
+        await gather(pay, look_up)
+        await down_at_first(turn)
+
+    async with restarting(chat, drain=0) as hub:
+        receipt = await hub.session("chat", "alice").send("go")
+        await until(lambda: orders and orders[0])
+    async with restarting(chat) as hub:
+        await complete_by_a_retry(hub, receipt)
+    assert orders[1:] == [["look up", "pay"]] * 2
+
+
+@pytest.mark.virtual_time
+async def test_a_reopened_steps_end_does_not_shorten_the_patience_of_a_retrys_replay(restarting):
+    gates, orders = Gates(), []
+
+    async def chat(turn):
+        orders.append(order := [])
+
+        async def fetch():
+            await turn.step("fetch", fail_slowly_at_first)
+            order.append("fetch")
+
+        async def fail_slowly_at_first():
+            await anyio.sleep(0 if turn.retry_of else 0.6)
+            await down_at_first(turn)
+
+        async def note():
+            await anyio.sleep(0.8)
+            await turn.step("note", value_of, None)
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(gather, fetch, note)
+            await anyio.sleep(3 if len(orders) == 3 else 0.1)
+            await turn.step("cache", value_of, None)
+            order.append("cache")
+        await turn.step("send", gates.stop_at, "restart")
+
+    await restart_in_a_retry(restarting, chat, gates)
+    assert orders[1:] == [["cache", "fetch"]] * 2
