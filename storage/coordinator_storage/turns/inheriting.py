@@ -99,7 +99,9 @@ def _as_interrupted(row: CallRow) -> CallRow:
     if row.status == "interrupted":
         return replace(row)
     if row.status in ("cancelled", "started") and row.position is not None and row.calls_begun is not None:
-        return replace(row, status="started", elapsed_ms=None, calls_begun=-abs(row.calls_begun))
+        new = replace(row, status="started", elapsed_ms=None)
+        new.make_late()
+        return new
     return replace(row, status="interrupted", result=None, position=None, calls_begun=None)
 
 

@@ -24,15 +24,19 @@ async def down_at_first(turn):
         raise ConnectionError("down")
 
 
-async def restart_in_a_retry(restarting, chat, gates):
+async def restart_in_a_retry(restarting, chat, gates, abort_after=None):
+    """Returns the retry's settlement. The first turn is aborted once `abort_after()` returns."""
     async with restarting(chat) as hub:
-        failed = await hub.session("chat", "alice").prompt("go")
-        retry = await hub.retry(failed.submission_id)
+        receipt = await hub.session("chat", "alice").send("go")
+        if abort_after:
+            await abort_after()
+            await hub.abort(receipt.submission_id)
+        await hub.wait(receipt.submission_id)
+        retry = await hub.retry(receipt.submission_id)
         await gates.reached("restart")
     gates.open("restart")
     async with restarting(chat) as hub:
-        await hub.wait(retry.submission_id)
-    return failed
+        return await hub.wait(retry.submission_id)
 
 
 async def complete_by_a_retry(hub, receipt):

@@ -8,7 +8,7 @@ import pytest
 
 from coordinator import StepFailed, StepInterrupted
 
-from .retry_rigs import complete_by_a_retry, down_at_first, interrupt_a_retry
+from .retry_rigs import complete_by_a_retry, down_at_first, interrupt_a_retry, restart_in_a_retry
 from .rigs import DAY, Gates, gather, retried, value_of
 
 pytestmark = pytest.mark.reopens
@@ -285,16 +285,7 @@ async def test_an_interrupted_steps_state_comes_with_its_end_in_a_retry_and_in_i
         seen.append((before, dict(turn.state)))
         await turn.step("send", gates.stop_at, "restart")
 
-    async with restarting(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        await gates.reached("pay")
-        await hub.abort(receipt.submission_id)
-        await hub.wait(receipt.submission_id)
-        retry = await hub.retry(receipt.submission_id)
-        await gates.reached("restart")
-    gates.open("restart")
-    async with restarting(chat) as hub:
-        await hub.wait(retry.submission_id)
+    await restart_in_a_retry(restarting, chat, gates, abort_after=partial(gates.reached, "pay"))
     assert seen == [({}, {"reference": 1})] * 2
 
 

@@ -150,17 +150,8 @@ async def test_neither_a_retry_nor_its_replay_waits_for_the_cleanup_after_cancel
             else:
                 await turn.step("tools", work, timeout=30 if cause == "step's timeout" else None)
 
-    async with restarting(chat) as hub:
-        receipt = await hub.session("chat", "alice").send("go")
-        if cause == "abort":
-            await anyio.sleep(30)
-            await hub.abort(receipt.submission_id)
-        await hub.wait(receipt.submission_id)
-        retry = await hub.retry(receipt.submission_id)
-        await gates.reached("restart")
-    gates.open("restart")
-    async with restarting(chat) as hub:
-        assert (await hub.wait(retry.submission_id)).outcome == "completed"
+    abort_after = partial(anyio.sleep, 30) if cause == "abort" else None
+    assert (await restart_in_a_retry(restarting, chat, gates, abort_after)).outcome == "completed"
     assert states == [{}, {}]
     assert "has not come to" not in caplog.text
 

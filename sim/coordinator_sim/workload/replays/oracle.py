@@ -24,19 +24,7 @@ from coordinator import Settlement, StepFailed
 
 from ..feature import Settings
 from .interpreter import Bug, has_failed, is_only
-from .log import (
-    NO_ANSWER,
-    RETRY_AFTER,
-    SHARED_KEY,
-    Attempt,
-    Call,
-    Execution,
-    Fact,
-    Log,
-    Outcome,
-    Run,
-    answer_to,
-)
+from .log import NO_ANSWER, RETRY_AFTER, SHARED_KEY, Attempt, Call, Execution, Fact, Log, Run, answer_to
 from .programs import Ask, Simple, Sleep, Step
 
 Findings: TypeAlias = Iterator[tuple[str, str]]
@@ -294,10 +282,16 @@ class Oracle:
     def _shared_key(self, last: Attempt | None, labels: list[str]) -> Findings:
         """It may also hold additions of steps that were cut short."""
         for call in self._log.calls:
-            shares = isinstance(call.node, Step) and call.node.shares
-            kind, label = call.outcome or Outcome("cancelled")
-            if call.run is last and shares and kind != "cancelled" and labels.count(label) != 1:
-                yield STATE, f"{label} added itself to a shared key, which holds {labels}"
+            if (
+                call.run is last
+                and self._shares(call)
+                and call.outcome
+                and labels.count(call.outcome.value) != 1
+            ):
+                yield STATE, f"{call.outcome.value} added itself to a shared key, which holds {labels}"
+
+    def _shares(self, call: Call) -> bool:
+        return isinstance(call.node, Step) and call.node.shares
 
     def _cleanup(self, last: Attempt) -> Findings:
         log = self._log

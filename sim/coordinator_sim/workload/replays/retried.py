@@ -1,7 +1,7 @@
 """A generated handler that fails or is aborted, and is retried until it has been repaired.
 
-Each turn is judged as in `oracle.py`, so a restart must not show in a retry either. Between the turns, what
-finished must stand, and go to no other call.
+A restart must not show in a retry either, though tries and due times are left to `Replays`. Between the
+turns, what finished must stand, and go to no other call.
 """
 
 import random

@@ -58,6 +58,10 @@ class RetryOracle(Oracle):
         if self._settings.retain is None and not any(call.is_in_branch for call in calls):
             yield from super()._shared_key(last, labels)
 
+    def _shares(self, call: Call) -> bool:
+        """Unlike those of `Replays`, these steps may be cancelled."""
+        return super()._shares(call) and call.outcome != Outcome("cancelled")
+
     def _result(self, call: Call) -> Findings:
         node = call.node
         if isinstance(node, Step):
