@@ -1,11 +1,12 @@
 """The mock provider, with OpenAI's Responses API too.
 
 It answers as `Provider` does, unless the test has put replies in `script`. Each is a text, a list of output
-items, an HTTP status, "incomplete" or "error in the stream". It leaves out stored responses and websockets.
+items, an HTTP status, "incomplete" or a `Failure`. It leaves out stored responses and websockets.
 """
 
 import json
 import re
+from typing import NamedTuple
 
 from starlette.responses import JSONResponse, StreamingResponse
 
@@ -40,6 +41,23 @@ def _event(type, **fields):
     return f"event: {type}\ndata: {json.dumps({'type': type, 'sequence_number': 0, **fields})}\n\n"
 
 
+class Failure(NamedTuple):
+    """An error in the stream, in one of the three forms that it can take."""
+
+    form: str
+    code: str
+
+    def event(self):
+        error = {"message": "the model is unwell", "code": self.code}
+        return {
+            "nested": _event("error", error=error),
+            "flat": _event("error", **error),
+            "response": _event(
+                "response.failed", response={"status": "failed", "output": [], "error": error}
+            ),
+        }[self.form]
+
+
 class ResponsesProvider(Provider):
     """`requests` has each request as chat messages, and `bodies` has it as it came."""
 
@@ -64,9 +82,8 @@ class ResponsesProvider(Provider):
         reply = self.script.pop(0) if self.script else self._unscripted(messages)
         if isinstance(reply, int):
             return JSONResponse({"error": {"message": "the model is unwell"}}, reply)
-        if reply == "error in the stream":
-            error = _event("error", error={"message": "too long", "code": "context_length_exceeded"})
-            return StreamingResponse(iter([error]), media_type="text/event-stream")
+        if isinstance(reply, Failure):
+            return StreamingResponse(iter([reply.event()]), media_type="text/event-stream")
         await self.arrive("request")
         pieces = () if isinstance(reply, list) else (reply,) if isinstance(reply, str) else reply
         output = [

@@ -840,18 +840,35 @@ async def test_a_request_that_its_node_gave_up_on_does_not_hold_up_the_turn_or_i
 # Memory
 
 
+@pytest.mark.parametrize("refused", ["fail 400", "fail 413"])
 @on_asyncio
-async def test_what_the_provider_refused_is_not_remembered(program, model):
+async def test_what_the_provider_refused_is_not_remembered(program, model, refused):
     @tool
     def poison(order: int) -> str:
         """Its result is refused."""
-        return "fail 400"
+        return refused
 
     async with program.open(create_agent(model, [poison])) as alice:
-        for message in "fail 400", "call poison 1":
+        for message in refused, "call poison 1":
             assert (await alice.prompt(message)).outcome == "failed"
         assert (await result_of(alice, "well?")).startswith("heard: call poison 1 / well?")
-    assert "fail 400" not in str(program.provider.requests[-1])
+    assert refused not in str(program.provider.requests[-1])
+
+
+@on_asyncio
+async def test_a_bad_request_to_something_other_than_a_model_is_no_refusal(program):
+    class SearchError(Exception):
+        status_code = 400
+
+    def search(state):
+        if state["messages"][-1].text == "a":
+            raise SearchError
+        return {"messages": [AIMessage(" ".join(it.text for it in state["messages"]))]}
+
+    graph = StateGraph(MessagesState).add_node(search).set_entry_point("search").compile()
+    async with program.open(graph) as alice:
+        assert (await alice.prompt("a")).outcome == "failed"
+        assert await result_of(alice, "b") == "a b"
 
 
 @pytest.mark.parametrize(("inner_is", "heard"), [("a node", "a inner b"), ("invoked", "a b")])

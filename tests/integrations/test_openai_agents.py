@@ -48,7 +48,7 @@ from ..coordinator.aio.conftest import on_asyncio
 from ..coordinator.api.rigs import result_of, until
 from .bots.openai_agents import tools_of
 from .deltas import deltas_of
-from .responses_provider import ResponsesProvider, call
+from .responses_provider import Failure, ResponsesProvider, call
 
 REFUND = call("refund", order=7)
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
@@ -275,7 +275,11 @@ async def test_an_incomplete_response_fails_the_turn(shop):
         assert "response.incomplete" in (await alice.prompt("go")).error.message
 
 
-@pytest.mark.parametrize("refusal", [400, 413, "error in the stream"])
+@pytest.mark.parametrize(
+    "refusal",
+    [400, 413, Failure("nested", "context_length_exceeded"), Failure("response", "invalid_image")],
+    ids=str,
+)
 @on_asyncio
 async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal):
     shop.script += [refusal, [call("look_up", order=1)], refusal]
@@ -284,6 +288,26 @@ async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal
         assert (await alice.prompt("go")).outcome == "failed"
         assert (await result_of(alice, "well?")).startswith("heard: go / well?;")
     assert shop.results == ["The call ended, but the provider did not accept its result."]
+
+
+@pytest.mark.parametrize("settings", [ModelSettings, retrying])
+@pytest.mark.parametrize(
+    "outage", [408, *(Failure(form, "server_error") for form in ("nested", "flat", "response"))], ids=str
+)
+@on_asyncio
+async def test_an_outage_leaves_a_tools_result_in_the_memory_even_on_replay(shop, outage, settings):
+    async def handler(turn):
+        try:
+            return await run(turn, shop.agent(model_settings=settings()))
+        except StepFailed as failure:
+            return await turn.ask("what now", failure.message)
+
+    agent = coordinator.Agent("support", handler)
+    await shop.restarted(agent, [call("look_up", order=1)], outage)
+    assert "the model is unwell" in shop.question.data
+    async with shop.open(agent) as (_, alice):
+        await result_of(alice, "well?")
+    assert (shop.results, len(shop.bodies)) == (["look_up 1 is done"], 3)
 
 
 # Tools

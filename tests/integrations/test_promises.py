@@ -4,11 +4,13 @@ import asyncio
 import importlib
 import sys
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import trio
 
 from coordinator import Delta, InvalidInput, Message, Rate, Route, Sink
+from coordinator.aio import open_coordinator
 from coordinator.integrations._inner import pause_for
 from coordinator.testing import run_turn
 from coordinator_sim import Faults, effect, simulate, sweep
@@ -174,11 +176,30 @@ async def test_a_signal_does_not_pass_for_the_users_own_words(open_bot):
 
 
 @on_asyncio
-async def test_a_providers_error_fails_the_turn_with_its_cause_and_the_chat_goes_on(open_bot):
-    async with open_bot() as (_, alice):
-        settlement = await alice.prompt("fail 503")
-        assert settlement.outcome == "failed" and "the model is unwell" in settlement.error.message
-        assert await result_of(alice, "well?") == "heard: fail 503 / well?; results: "
+async def test_a_providers_error_fails_the_turn_and_only_a_refused_message_is_forgotten(open_bot):
+    outages = [402, 408, 409, 503, "with server_error", "with server_is_overloaded", "with 502"]
+    refusals = [400, 413, 415, 422, "with context_length_exceeded", "with 400"]
+    remembered = []
+    async with open_bot() as (hub, _):
+        for failure in outages + refusals:
+            session = hub.session("support", str(failure))
+            assert "the model is unwell" in (await session.prompt(f"fail {failure}")).error.message
+            if "fail" in await result_of(session, "well?"):
+                remembered.append(failure)
+    assert remembered == outages
+
+
+@pytest.mark.parametrize("error", [ConnectionError, TimeoutError])
+@on_asyncio
+async def test_a_model_that_cannot_be_reached_is_an_outage(framework, provider, monkeypatch, error):
+    client = provider.client_without_sockets()
+    agents = [bots.make(framework, client, provider.act)]
+    async with open_coordinator(":memory:", agents=agents) as hub:
+        alice = hub.session("support", "alice")
+        with monkeypatch.context() as patch:
+            patch.setattr(client, "request", AsyncMock(side_effect=error))
+            assert (await alice.prompt("hi")).outcome == "failed"
+        assert await result_of(alice, "well?") == "heard: hi / well?; results: "
 
 
 @on_asyncio

@@ -22,7 +22,6 @@ from contextlib import aclosing
 from typing import Any
 
 import attrs
-from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.types import Command
 
@@ -53,10 +52,9 @@ from .log import Log, Record
 from .memory import KEY, Memory
 from .permits import Permits
 from .questions import ask_all
+from .refusals import REFUSALS, Refusals
 from .saver import Saver, is_lasting
 from .tools import ToolCalls, running_calls
-
-_REFUSALS = (ContextOverflowError, ModelInvalidRequestError)
 
 
 def as_agent(
@@ -76,7 +74,8 @@ def as_agent(
     """An `Agent` for `coordinator.aio.open_coordinator`, which runs a compiled graph or an `@entrypoint`.
 
     Each message goes into `messages`, and the turn's result is the last message's text. No finished node,
-    task or call of a `ToolNode` runs again after a crash, and an `interrupt` waits for `session.answer`.
+    task or call of a `ToolNode` runs again after a crash, and an `interrupt` waits for `session.answer`
+    or `hub.answer`.
 
     context: A function of the turn, plain or async, that makes the graph's context. It runs in each attempt.
     input: Such a function for the graph's input, in place of the message.
@@ -84,7 +83,7 @@ def as_agent(
     types: The classes in the state that the graph's code does not mention.
     once: The names of the tools that a crash must not repeat. The model is told of a call that was cut short.
     remember: How many earlier turns the model sees.
-    ask_to: Where interrupts go, in place of the turn's `reply_to`.
+    ask_to: Where interrupts go, in place of the turn's `reply_to`. Then only `hub.answer` answers them.
     rate: The name of a `Rate`. Each chat model request waits for room in it, and a 429 pauses it.
 
     Other options, such as `timeout` and `debounce`, are those of `Agent`.
@@ -173,6 +172,7 @@ class Run:
         self._saver = Saver(plan.codec, self._log.add)
         self._calls = ToolCalls(turn, self._log, plan.codec, plan.options.once, self._variables)
         self._permits = Permits(turn, self._log, plan.options.rate, self._variables)
+        self._refusals = Refusals()
         self._graph: asyncio.Task[None] | None = None
         self._memory: Memory | None = None
         self._seed: Json = None
@@ -186,7 +186,7 @@ class Run:
         try:
             result = await self._read()
         except BaseException as error:
-            await self._stop(is_refused=isinstance(error, StepFailed) and error.matches(_REFUSALS))
+            await self._stop(is_refused=isinstance(error, StepFailed) and error.matches(REFUSALS))
             raise
         await self._stop(is_refused=False)
         if self._memory is not None:
@@ -298,7 +298,7 @@ class Run:
             self._log.fail(RuntimeError("the graph was cancelled from within"))
             raise
         except BaseException as error:
-            self._log.fail(error)
+            self._log.fail(self._refusals.to_record(error))
 
     def _next_input(self) -> Any:
         if (newest := self._saver.newest(self._root))["id"] != self._seed["id"]:
@@ -311,7 +311,7 @@ class Run:
     async def _advance(self, graph: Graph) -> bool:
         """Return `False` if it stopped for follow-ups, which it reads from its checkpoint when it goes on."""
         self._has_joined, output, is_first, is_done = False, None, True, False
-        callbacks = [OnceGuard(self._plan.options.once), *self._permits.callbacks()]
+        callbacks = [OnceGuard(self._plan.options.once), self._refusals, *self._permits.callbacks()]
         callbacks += [ToolEvents(self._turn)] if self._is_chat else []
         events: Any = graph.astream(
             self._next_input(),

@@ -12,7 +12,6 @@ from typing import Any
 
 import agents
 import attrs
-import openai
 from agents import (
     FunctionTool,
     InputGuardrailTripwireTriggered,
@@ -34,22 +33,13 @@ from ... import Agent, CoordinatorError, InvalidInput, Route, StepFailed, Turn
 from .. import _shared
 from .._shared import REMEMBERED_TURNS, Maker, Options
 from .copies import Copies, check_agent
-from .models import FOLLOW_UP, Requests
+from .models import FOLLOW_UP, OUTAGES, Requests
 from .recording import Recording
 from .transcript import Transcript, item_of
 from .values import as_json
 
 _FRAMEWORK = "openai_agents"
 _MAX_TURNS = 10
-# A refusal has no class of its own: status 413 and an error in a stream come as the client's base classes.
-_OUTAGES = (
-    openai.APIConnectionError,
-    openai.AuthenticationError,
-    openai.InternalServerError,
-    openai.NotFoundError,
-    openai.PermissionDeniedError,
-    openai.RateLimitError,
-)
 
 
 def as_agent(
@@ -68,12 +58,12 @@ def as_agent(
     """An `Agent` for `coordinator.aio.open_coordinator`, which answers each message with the SDK's agent.
 
     A turn's result is the final output, as JSON. No finished model request or tool call is made again after
-    a crash, and a call that needs approval waits for `session.answer(True)`.
+    a crash, and a call that needs approval waits for `session.answer(True)` or `hub.answer(id, True)`.
 
     context: A function of the turn, plain or async, that makes a new context. It runs in each attempt.
     once: The names of the tools that a crash must not repeat. The model is told of a call that was cut short.
     remember: How many earlier turns the model sees.
-    ask_to: Where approvals go, in place of the turn's `reply_to`.
+    ask_to: Where approvals go, in place of the turn's `reply_to`. Then only `hub.answer` answers them.
     rate: The name of a `Rate`. Each model request waits for room in it, and a provider's 429 pauses it.
     max_turns: The most model requests in a turn, or `None`.
     run_config: As for the SDK's `Runner.run`.
@@ -200,7 +190,7 @@ class _Run(RunHooks[Any]):
             self._transcript.forget_newest_messages()
         elif isinstance(error, OutputGuardrailTripwireTriggered):
             self._transcript.forget_last_results()
-        elif isinstance(error, StepFailed) and error.name == "model" and not error.matches(_OUTAGES):
+        elif isinstance(error, StepFailed) and error.name == "model" and not error.matches(OUTAGES):
             self._transcript.forget_what_is_unanswered()
         self._transcript.forget_answer()
 

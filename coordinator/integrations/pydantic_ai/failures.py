@@ -11,6 +11,7 @@ from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, ModelH
 from coordinator_storage.values import Json
 
 from ... import StepFailed
+from .._refusals import BAD_REQUEST_STATUSES, NETWORK_ERRORS
 from .messages import to_json
 
 # In both tables, a subclass comes before its base.
@@ -42,7 +43,6 @@ _DETAILS = (
     "body", "provider_error_code", "provider_error_type", "retry_after", "in_stream",
     "phase", "timeout", "setting",
 )  # fmt: skip
-_BAD_REQUEST_STATUSES = (400, 413, 415, 422)
 
 
 def dump(error: BaseException) -> Json:
@@ -92,6 +92,8 @@ def is_outage(error: BaseException) -> bool:
     """Say whether the provider failed for a reason that is surely not the messages' fault."""
     if isinstance(error, FallbackExceptionGroup):
         return all(is_outage(member) for member in error.exceptions)
+    if isinstance(error, StepFailed):
+        return error.name == "model" and error.matches(NETWORK_ERRORS)
     if isinstance(error, ModelHTTPError):
-        return error.status_code not in _BAD_REQUEST_STATUSES
+        return error.status_code not in BAD_REQUEST_STATUSES
     return isinstance(error, ModelAPIError) and not isinstance(error, exceptions.ModelRequestRejectedError)

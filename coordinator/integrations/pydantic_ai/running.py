@@ -38,12 +38,12 @@ def as_agent(
     """An `Agent` for `coordinator.aio.open_coordinator`, which answers each message with a pydantic-ai agent.
 
     A turn's result is the final output, as JSON. No finished model request or tool call is made again after
-    a crash, and a call that needs approval waits for `session.answer(True)`.
+    a crash, and a call that needs approval waits for `session.answer(True)` or `hub.answer(id, True)`.
 
     deps: A function of the turn, plain or async, that makes the dependencies. It runs in each attempt.
     once: The names of the tools that a crash must not repeat. The model is told of a call that was cut short.
     remember: How many earlier turns the model sees.
-    ask_to: Where approvals go, in place of the turn's `reply_to`.
+    ask_to: Where approvals go, in place of the turn's `reply_to`. Then only `hub.answer` answers them.
     rate: The name of a `Rate`. Each model request waits for room in it, and a provider's 429 pauses it.
     usage_limits: pydantic-ai's limits, for each turn.
 
