@@ -2,40 +2,52 @@
 
 The memory keeps a message that met an outage. It drops a refused one, which would fail later turns too.
 
-A failed step records only its error's classes and text, and clients give one class to statuses of both
-kinds. So where the class would mislead a replay, the step fails with one that does not.
+A replay must decide alike, but a failed step records only its error's classes and text, and clients give one
+class to statuses of both kinds. So the step raises the error inside a group whose class is the verdict. A
+group of one is recorded with its member's type and text, and `StepFailed.matches` finds the classes of both.
 """
 
-BAD_REQUEST_STATUSES = (400, 413, 415, 422)
-NETWORK_ERRORS = (ConnectionError, TimeoutError)
-"""What a host's own model raises, where a provider's client has classes of its own."""
+import re
 
-_STATUS_OF_CODE = {
-    "context_length_exceeded": 400,
-    "invalid_request_error": 400,
-    "insufficient_quota": 429,
-    "rate_limit_exceeded": 429,
-    "server_error": 500,
-    "server_is_overloaded": 503,
-    "service_unavailable_error": 503,
-}
+_BAD_REQUEST_STATUSES = (400, 413, 415, 422)
+_REFUSAL_CODES = re.compile("content_filter|context_length|image|invalid|policy")
+_OUTAGE_CODES = re.compile("overloaded|quota|rate_limit|server_error|timeout|unavailable")
+_NETWORK_ERRORS = {"APIConnectionError", "ConnectionError", "TimeoutError", "TransportError", "gaierror"}
+"""By name, since each provider's client and each fork of httpx has classes of its own."""
 
 
-def is_refusal(error: object) -> bool:
-    return _status_of(error) in BAD_REQUEST_STATUSES
+class Refusal(ExceptionGroup[Exception]):
+    pass
 
 
-def is_outage(error: object) -> bool:
-    """An error that names no cause that we know is neither this nor a refusal."""
-    return _status_of(error) not in (None, *BAD_REQUEST_STATUSES)
+class Outage(ExceptionGroup[Exception]):
+    pass
 
 
-def _status_of(error: object) -> int | None:
-    """An error in a stream has no status, but a code or a type. Some gateways give a status as the code."""
-    for field in "status_code", "code", "type":
-        word = str(getattr(error, field, None))
-        if word in _STATUS_OF_CODE:
-            return _STATUS_OF_CODE[word]
-        if len(word) == 3 and word.isdecimal():
-            return int(word)
-    return None
+def verdict_on(error: BaseException) -> type[Refusal | Outage] | None:
+    """For the error of a model's request. It is `None` if the error shows no cause that we know."""
+    for sign in map(str, _signs_in(error)):
+        if re.fullmatch(r"[45]\d\d", sign):  # Some gateways give a status as the code.
+            return Refusal if int(sign) in _BAD_REQUEST_STATUSES else Outage
+        if _REFUSAL_CODES.search(sign):
+            return Refusal
+        if _OUTAGE_CODES.search(sign):
+            return Outage
+    return Outage if any(kind.__name__ in _NETWORK_ERRORS for kind in type(error).__mro__) else None
+
+
+def mark_if_outage(error: Exception) -> None:
+    """In a request's step, raise it in an `Outage` if it is one."""
+    if verdict_on(error) is Outage:
+        raise Outage("the provider could not answer", [error]) from None
+
+
+def _signs_in(error: BaseException) -> list[object]:
+    """The surest first. An error in a stream has no status, and frameworks may keep its code only as text."""
+    fields = "status_code", "code", "provider_error_code", "type", "provider_error_type"
+    in_text = re.search(r"\bcode='?(\w+)|^(\w+): ", str(error))
+    return [
+        getattr(getattr(error, "response", None), "status_code", None),
+        *(getattr(error, field, None) for field in fields),
+        in_text and (in_text[1] or in_text[2]),
+    ]

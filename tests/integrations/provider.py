@@ -2,7 +2,7 @@
 
 The user's newest message scripts the model. To "call look_up 1, call refund 2" it answers with those calls.
 Otherwise, and once they have results, it repeats all that it was told. To "fail 503" it gives that status,
-and to "fail with server_error" it puts that code in its stream. Like a real provider, it refuses a history in
+and to "fail with code server_error" it puts that in its stream. Like a real provider, it refuses a history in
 which a call and its result are not paired, and one that is longer than `context_characters`.
 """
 
@@ -119,8 +119,8 @@ class Provider:
             return JSONResponse({"error": {"message": "too long", "code": "context_length_exceeded"}}, 400)
         if failure := re.fullmatch(r"fail (\d+)", text_of(messages[-1]["content"])):
             return JSONResponse({"error": {"message": "the model is unwell"}}, int(failure[1]), _WAIT)
-        if failure := re.fullmatch(r"fail with (\w+)", text_of(messages[-1]["content"])):
-            event = {"error": {"message": "the model is unwell", "code": failure[1]}}
+        if failure := re.fullmatch(r"fail with (code|type) (\w+)", text_of(messages[-1]["content"])):
+            event = {"error": {"message": "the model is unwell", failure[1]: failure[2]}}
             return StreamingResponse(iter([f"data: {json.dumps(event)}\n\n"]), media_type="text/event-stream")
         calls, halves = self.reply_to(messages)
         await self.arrive("request")

@@ -1,7 +1,7 @@
 """The mock provider, with OpenAI's Responses API too.
 
 It answers as `Provider` does, unless the test has put replies in `script`. Each is a text, a list of output
-items, an HTTP status, "incomplete" or a `Failure`. It leaves out stored responses and websockets.
+items, an HTTP status, "incomplete", "cut" or a `Failure`. It leaves out stored responses and websockets.
 """
 
 import json
@@ -102,6 +102,7 @@ class ResponsesProvider(Provider):
                 if n:
                     await self.arrive("mid-answer")
                 yield _event("response.output_text.delta", delta=piece)
-            yield _event(f"response.{status}", response=response)
+            if reply != "cut":
+                yield _event(f"response.{status}", response=response)
 
         return StreamingResponse(events(), media_type="text/event-stream")

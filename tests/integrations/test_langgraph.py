@@ -32,6 +32,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.runtime import Runtime
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, RetryPolicy, Send, interrupt
+from openai import UnprocessableEntityError
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
@@ -853,6 +854,24 @@ async def test_what_the_provider_refused_is_not_remembered(program, model, refus
             assert (await alice.prompt(message)).outcome == "failed"
         assert (await result_of(alice, "well?")).startswith("heard: call poison 1 / well?")
     assert refused not in str(program.provider.requests[-1])
+
+
+@pytest.mark.parametrize("wrapping", [None, "group", "cause"])
+@on_asyncio
+async def test_a_refusal_is_seen_through_what_wraps_it_and_keeps_its_class(program, model, wrapping):
+    async def answer(state):
+        try:
+            return {"messages": [await model.ainvoke(state["messages"])]}
+        except UnprocessableEntityError as error:
+            if wrapping is None:
+                raise
+            raise (ExceptionGroup("", [error]) if wrapping == "group" else RuntimeError()) from error
+
+    graph = StateGraph(MessagesState).add_node(answer).set_entry_point("answer").compile()
+    async with program.open(graph) as alice:
+        name = "RuntimeError" if wrapping == "cause" else "UnprocessableEntityError"
+        assert f"failed with {name}" in (await alice.prompt("fail 422")).error.message
+        assert await result_of(alice, "well?") == "heard: well?; results: "
 
 
 @on_asyncio

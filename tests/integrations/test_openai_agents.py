@@ -34,7 +34,7 @@ from agents import (
 from agents.extensions.handoff_filters import remove_all_tools
 from agents.mcp import MCPServer
 from mcp.types import CallToolResult, TextContent, Tool
-from openai import InternalServerError
+from openai import APIError, APIStatusError, InternalServerError
 from pydantic import BaseModel
 
 import coordinator
@@ -290,24 +290,36 @@ async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal
     assert shop.results == ["The call ended, but the provider did not accept its result."]
 
 
-@pytest.mark.parametrize("settings", [ModelSettings, retrying])
 @pytest.mark.parametrize(
-    "outage", [408, *(Failure(form, "server_error") for form in ("nested", "flat", "response"))], ids=str
+    ("failures", "kind"),
+    [
+        ([408], APIStatusError),
+        ([503, 408], APIStatusError),
+        (["cut"], ConnectionError),
+        ([Failure("nested", "server_error")], APIError),
+        ([Failure("flat", "server_error")], agents.ModelBehaviorError),
+        ([Failure("response", "server_error")], agents.ModelBehaviorError),
+    ],
+    ids=str,
 )
 @on_asyncio
-async def test_an_outage_leaves_a_tools_result_in_the_memory_even_on_replay(shop, outage, settings):
+async def test_an_outage_keeps_its_class_and_leaves_a_tools_result_in_the_memory(shop, failures, kind):
     async def handler(turn):
+        settings = retrying() if len(failures) > 1 else ModelSettings()
         try:
-            return await run(turn, shop.agent(model_settings=settings()))
+            return await run(turn, shop.agent(model_settings=settings))
         except StepFailed as failure:
-            return await turn.ask("what now", failure.message)
+            await turn.ask("what now", None)
+            return [failure.type, failure.matches(kind)]
 
     agent = coordinator.Agent("support", handler)
-    await shop.restarted(agent, [call("look_up", order=1)], outage)
-    assert "the model is unwell" in shop.question.data
+    assert (await shop.restarted(agent, [call("look_up", order=1)], *failures)).result == [
+        kind.__name__,
+        True,
+    ]
     async with shop.open(agent) as (_, alice):
         await result_of(alice, "well?")
-    assert (shop.results, len(shop.bodies)) == (["look_up 1 is done"], 3)
+    assert (shop.results, len(shop.bodies)) == (["look_up 1 is done"], 2 + len(failures))
 
 
 # Tools

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
+import httpx
 import pytest
 import trio
 
@@ -177,8 +178,9 @@ async def test_a_signal_does_not_pass_for_the_users_own_words(open_bot):
 
 @on_asyncio
 async def test_a_providers_error_fails_the_turn_and_only_a_refused_message_is_forgotten(open_bot):
-    outages = [402, 408, 409, 503, "with server_error", "with server_is_overloaded", "with 502"]
-    refusals = [400, 413, 415, 422, "with context_length_exceeded", "with 400"]
+    outages = [402, 408, 409, 503, "with code server_error", "with code 502", "with type overloaded_error"]
+    refusals = [400, 413, 415, 422, "with code context_length_exceeded", "with code invalid_image"]
+    refusals += ["with code 400", "with type invalid_request_error"]
     remembered = []
     async with open_bot() as (hub, _):
         for failure in outages + refusals:
@@ -189,7 +191,7 @@ async def test_a_providers_error_fails_the_turn_and_only_a_refused_message_is_fo
     assert remembered == outages
 
 
-@pytest.mark.parametrize("error", [ConnectionError, TimeoutError])
+@pytest.mark.parametrize("error", [TimeoutError(), httpx.ConnectError("no route")], ids=repr)
 @on_asyncio
 async def test_a_model_that_cannot_be_reached_is_an_outage(framework, provider, monkeypatch, error):
     client = provider.client_without_sockets()

@@ -5,9 +5,11 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 
-from .._refusals import is_refusal
+from coordinator_storage.errors import first_leaf
 
-REFUSALS = (ContextOverflowError, ModelInvalidRequestError)
+from .._refusals import Refusal, verdict_on
+
+REFUSALS = (ContextOverflowError, ModelInvalidRequestError, Refusal)
 
 
 class Refusals(BaseCallbackHandler):
@@ -17,16 +19,15 @@ class Refusals(BaseCallbackHandler):
     ignore_chain = ignore_chat_model = True
 
     def __init__(self) -> None:
-        self._unnamed: list[BaseException] = []
+        self._seen: list[BaseException] = []
 
     def on_llm_error(self, error: BaseException, **_: Any) -> None:
-        if is_refusal(error) and not isinstance(error, REFUSALS):
-            self._unnamed.append(error)
+        if isinstance(error, REFUSALS) or verdict_on(error) is Refusal:
+            self._seen.append(error)
 
-    def to_record(self, error: BaseException) -> BaseException:
-        """The graph's error, as one of `REFUSALS` if it is a refusal."""
-        if error not in self._unnamed:
-            return error
-        refusal = ModelInvalidRequestError(f"{type(error).__name__}: {error}")
-        refusal.__cause__ = error
-        return refusal
+    def marked(self, error: BaseException) -> BaseException:
+        """The graph's error, in a `Refusal` if it is one, or if a node has wrapped one in it."""
+        leaf = first_leaf(error)
+        if isinstance(error, Exception) and (leaf in self._seen or leaf.__cause__ in self._seen):
+            return Refusal("the provider refused a request", [error])
+        return error

@@ -298,7 +298,7 @@ class Run:
             self._log.fail(RuntimeError("the graph was cancelled from within"))
             raise
         except BaseException as error:
-            self._log.fail(self._refusals.to_record(error))
+            self._log.fail(self._refusals.marked(error))
 
     def _next_input(self) -> Any:
         if (newest := self._saver.newest(self._root))["id"] != self._seed["id"]:

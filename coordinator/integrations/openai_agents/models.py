@@ -14,7 +14,6 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-import openai
 from agents import (
     ItemHelpers,
     MaxTurnsExceeded,
@@ -31,7 +30,7 @@ from coordinator_storage.values import Json
 
 from ... import StepFailed
 from .._inner import within_rate
-from .._refusals import NETWORK_ERRORS, is_outage
+from .._refusals import mark_if_outage
 from .._shared import emit_text
 from .recording import Recording
 from .transcript import Transcript, is_readable, item_of
@@ -39,23 +38,7 @@ from .transcript import Transcript, is_readable, item_of
 FOLLOW_UP = "follow-up"
 
 _FORWARDED = ("close", "get_default_model_settings", "get_live_input_mode", "get_retry_advice")
-
-
-class ProviderOutage(openai.OpenAIError):
-    """In place of an error whose status or code shows an outage, and whose class does not."""
-
-
-# A refusal has no class of its own, so any other failure of a request is taken for one.
-OUTAGES = (
-    openai.APIConnectionError,
-    openai.AuthenticationError,
-    openai.InternalServerError,
-    openai.NotFoundError,
-    openai.PermissionDeniedError,
-    openai.RateLimitError,
-    ProviderOutage,
-    *NETWORK_ERRORS,
-)
+_FAILURES = ("error", "response.error", "response.failed", "response.incomplete")
 
 
 class Requests:
@@ -77,8 +60,6 @@ class Requests:
         self._failure: StepFailed | None = None
         """Of the last try, while it is open whether the SDK will make another."""
         self._cause: Exception | None = None
-        self._reported: object = None
-        """The error in the last try's stream. The SDK raises only its text."""
         self._has_given_up = False
 
     def durable(self, model: Model) -> Model:
@@ -126,8 +107,7 @@ class Requests:
                 return await within_rate(self._turn, self._rate, ask)
             except Exception as error:
                 self._cause = error
-                if is_outage(self._reported or error) and not isinstance(error, OUTAGES):
-                    raise ProviderOutage(f"{type(error).__name__}: {error}") from error
+                mark_if_outage(error)
                 raise
 
         self._transcript.has_unsent_messages = False
@@ -145,7 +125,7 @@ class Requests:
                     self._has_given_up = True
                     raise self._failure
                 self._failure = None
-            self._cause = self._reported = None
+            self._cause = None
             try:
                 return await self._turn.step("model", request)
             except StepFailed as failure:
@@ -178,12 +158,9 @@ class Requests:
                     done.append(event.item)
                 elif event.type == "response.completed":
                     response = event.response
-                elif event.type == "response.failed":
-                    self._reported = event.response.error
-                elif event.type == "error":
-                    self._reported = event
         if response is None:
-            raise ModelBehaviorError(f"the model's response ended before it was complete, with {last}")
+            kind = ModelBehaviorError if last in _FAILURES else ConnectionError
+            raise kind(f"the model's response ended before it was complete, with {last}")
         return _record_of(response.id, response.output or done, response.usage)
 
 

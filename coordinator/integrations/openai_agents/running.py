@@ -31,9 +31,10 @@ from coordinator_storage.values import Json, check_integer
 
 from ... import Agent, CoordinatorError, InvalidInput, Route, StepFailed, Turn
 from .. import _shared
+from .._refusals import Outage
 from .._shared import REMEMBERED_TURNS, Maker, Options
 from .copies import Copies, check_agent
-from .models import FOLLOW_UP, OUTAGES, Requests
+from .models import FOLLOW_UP, Requests
 from .recording import Recording
 from .transcript import Transcript, item_of
 from .values import as_json
@@ -190,7 +191,7 @@ class _Run(RunHooks[Any]):
             self._transcript.forget_newest_messages()
         elif isinstance(error, OutputGuardrailTripwireTriggered):
             self._transcript.forget_last_results()
-        elif isinstance(error, StepFailed) and error.name == "model" and not error.matches(OUTAGES):
+        elif isinstance(error, StepFailed) and error.name == "model" and not error.matches(Outage):
             self._transcript.forget_what_is_unanswered()
         self._transcript.forget_answer()
 

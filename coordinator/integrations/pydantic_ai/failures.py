@@ -11,7 +11,7 @@ from pydantic_ai.exceptions import FallbackExceptionGroup, ModelAPIError, ModelH
 from coordinator_storage.values import Json
 
 from ... import StepFailed
-from .._refusals import BAD_REQUEST_STATUSES, NETWORK_ERRORS
+from .._refusals import Outage, verdict_on
 from .messages import to_json
 
 # In both tables, a subclass comes before its base.
@@ -93,7 +93,9 @@ def is_outage(error: BaseException) -> bool:
     if isinstance(error, FallbackExceptionGroup):
         return all(is_outage(member) for member in error.exceptions)
     if isinstance(error, StepFailed):
-        return error.name == "model" and error.matches(NETWORK_ERRORS)
-    if isinstance(error, ModelHTTPError):
-        return error.status_code not in BAD_REQUEST_STATUSES
-    return isinstance(error, ModelAPIError) and not isinstance(error, exceptions.ModelRequestRejectedError)
+        return error.matches(Outage)
+    if not isinstance(error, ModelAPIError):
+        return False
+    if (verdict := verdict_on(error)) is not None:
+        return verdict is Outage
+    return not isinstance(error, exceptions.ModelRequestRejectedError)

@@ -23,6 +23,7 @@ from coordinator_storage.values import Json
 
 from ... import InvalidInput, ReplayMismatch, StepFailed, Turn
 from .._inner import within_rate
+from .._refusals import mark_if_outage
 from .._shared import Options, is_in_step, no_stand_in
 from . import failures
 
@@ -73,7 +74,11 @@ class Run:
                 return {_VALUE: await body()}
             except Exception as error:
                 # An error that a cancellation provoked must not be recorded.
-                if self.turn.cancel_reason is not None or (record := failures.dump(error)) is None:
+                if self.turn.cancel_reason is not None:
+                    raise
+                if (record := failures.dump(error)) is None:
+                    if name == "model":
+                        mark_if_outage(error)
                     raise
                 cause = error
                 return {_ERROR: record}
