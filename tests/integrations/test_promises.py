@@ -10,7 +10,7 @@ import httpx
 import pytest
 import trio
 
-from coordinator import Delta, InvalidInput, Message, Rate, Route, Sink
+from coordinator import Delta, InvalidInput, Message, Rate, Route, Sink, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations._inner import pause_for
 from coordinator.testing import run_turn
@@ -202,6 +202,23 @@ async def test_a_model_that_cannot_be_reached_is_an_outage(framework, provider, 
             patch.setattr(client, "request", AsyncMock(side_effect=error))
             assert (await alice.prompt("hi")).outcome == "failed"
         assert await result_of(alice, "well?") == "heard: hi / well?; results: "
+
+
+@pytest.mark.parametrize("status", [413, 503])
+@on_asyncio
+async def test_the_cause_of_a_failed_request_is_the_models_own_error(framework, provider, status):
+    error = RuntimeError()
+    error.status_code = status
+    client = provider.client_without_sockets()
+    client.request = AsyncMock(side_effect=error)
+    agent = bots.make(framework, client, provider.act)
+
+    async def handler(turn):
+        with pytest.raises(StepFailed) as raised:
+            await agent.handler(turn)
+        return [raised.value.type, raised.value.__cause__ is error]
+
+    assert (await run_turn(handler, "hi")).result == ["RuntimeError", True]
 
 
 @on_asyncio

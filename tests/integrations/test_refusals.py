@@ -5,7 +5,14 @@ import socket
 import httpx
 import pytest
 
+from coordinator import InvalidInput
 from coordinator.integrations._refusals import Outage, Refusal, verdict_on
+from coordinator_storage.errors import classes_of
+
+
+class Unreadable(ConnectionError):
+    def __str__(self):
+        raise ValueError
 
 
 def error_with(**fields):
@@ -48,7 +55,17 @@ def test_a_code_counts_in_a_field_and_in_the_text(code, verdict):
         (ConnectionResetError(), Outage),
         (socket.gaierror(), Outage),
         (ValueError("the image had a timeout"), None),
+        (InvalidInput("timeout: must be a number"), None),
+        (Unreadable(), Outage),
     ],
 )
 def test_the_surest_sign_decides(error, verdict):
     assert verdict_on(error) is verdict
+
+
+def test_the_verdicts_keep_the_names_that_stored_failures_have():
+    names = [classes_of(kind("", [ValueError()]))[0] for kind in (Refusal, Outage)]
+    assert names == [
+        "coordinator.integrations._refusals.Refusal",
+        "coordinator.integrations._refusals.Outage",
+    ]

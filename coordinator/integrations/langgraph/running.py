@@ -28,6 +28,7 @@ from langgraph.types import Command
 from coordinator_storage.values import Json
 
 from ... import Agent, InvalidInput, Message, Route, StepFailed, Turn
+from .._refusals import unmarking
 from .._shared import (
     REMEMBERED_TURNS,
     Maker,
@@ -184,7 +185,8 @@ class Run:
 
     async def run(self) -> Json:
         try:
-            result = await self._read()
+            with unmarking():
+                result = await self._read()
         except BaseException as error:
             await self._stop(is_refused=isinstance(error, StepFailed) and error.matches(REFUSALS))
             raise

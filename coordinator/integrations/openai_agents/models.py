@@ -30,7 +30,7 @@ from coordinator_storage.values import Json
 
 from ... import StepFailed
 from .._inner import within_rate
-from .._refusals import mark_if_outage
+from .._refusals import mark_if_outage, unmarking
 from .._shared import emit_text
 from .recording import Recording
 from .transcript import Transcript, is_readable, item_of
@@ -39,6 +39,10 @@ FOLLOW_UP = "follow-up"
 
 _FORWARDED = ("close", "get_default_model_settings", "get_live_input_mode", "get_retry_advice")
 _FAILURES = ("error", "response.error", "response.failed", "response.incomplete")
+
+
+class ResponseCutShort(ModelBehaviorError, ConnectionError):
+    """The stream closed with no last event, which is an outage."""
 
 
 class Requests:
@@ -127,7 +131,8 @@ class Requests:
                 self._failure = None
             self._cause = None
             try:
-                return await self._turn.step("model", request)
+                with unmarking():
+                    return await self._turn.step("model", request)
             except StepFailed as failure:
                 if not retries:
                     raise
@@ -159,7 +164,7 @@ class Requests:
                 elif event.type == "response.completed":
                     response = event.response
         if response is None:
-            kind = ModelBehaviorError if last in _FAILURES else ConnectionError
+            kind = ModelBehaviorError if last in _FAILURES else ResponseCutShort
             raise kind(f"the model's response ended before it was complete, with {last}")
         return _record_of(response.id, response.output or done, response.usage)
 

@@ -23,7 +23,7 @@ from coordinator_storage.values import Json
 
 from ... import InvalidInput, ReplayMismatch, StepFailed, Turn
 from .._inner import within_rate
-from .._refusals import mark_if_outage
+from .._refusals import mark_if_outage, unmarking
 from .._shared import Options, is_in_step, no_stand_in
 from . import failures
 
@@ -84,7 +84,8 @@ class Run:
                 return {_ERROR: record}
 
         try:
-            outcome = await self.turn.step(name, perform, *identity)
+            with unmarking():
+                outcome = await self.turn.step(name, perform, *identity)
         except ReplayMismatch as mismatch:
             self.mismatch = mismatch
             raise
