@@ -1,7 +1,7 @@
 """The program that left `format-2-additions.sqlite`, with all that format 2 added, and that finishes it.
 
-`python -m tests.format.additions` wrote the file. Once format 2 is released, never write it again, and keep
-the names and the arguments of these calls.
+`python -m tests.format.additions` wrote the file. Format 2 is released, so never write it again, and keep the
+names and the arguments of these calls.
 """
 
 from contextlib import suppress
@@ -47,7 +47,7 @@ class Additions:
 
     def open(self, database, environment, **options):
         handlers = [self.echo, self.digest, self.worker, self.listener, self.asker, self.holder]
-        handlers += [self.limited, self.flooded, self.parent, self.child, self.lingerer]
+        handlers += [self.limited, self.flooded, self.parent, self.child, self.lingerer, self.adder]
         return open_coordinator(
             database,
             agents=[
@@ -139,6 +139,18 @@ class Additions:
         await self.step(turn, "begin")
         return await self.step(turn, turn.message.body)
 
+    async def adder(self, turn):
+        async def add():
+            self.effects.append("add")
+            turn.state["items"].append(turn.message.body)
+
+        turn.state.setdefault("items", [])
+        if turn.retry_of:
+            turn.state["items"].append("the retry's")
+        await turn.step("add", add)
+        await self.step(turn, turn.message.body)
+        return turn.state["items"]
+
     async def lingerer(self, turn):
         with trio.CancelScope(shield=True):
             if self.hangs:
@@ -189,7 +201,9 @@ async def leave_waiting_work(hub):
 
 
 async def leave_retries(hub):
-    """One is under way, and two are queued behind a turn that hangs."""
+    """One is yet to be made, one is under way, and two are queued behind a turn that hangs."""
+    for message in "kept", "count, fails":
+        await hub.session("adder", "1").prompt(message)
     await start(hub, "listener", "retried", "reply, fails", reply_to=USER)
     await hub.session("listener", "retried").send("taken", reply_to=Route("im", "user", meta="last"))
     await start(hub, "parent", "failed", "quick")

@@ -1,5 +1,6 @@
 """All that format 2 added is still read, and its unfinished work is finished."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from .test_format import Later, check, moved, settlement
 UNFINISHED = [
     *("apologize, hangs", "fetch, fails", "daily", "single", "second", "search, floods", "listen", "heard"),
     *("ahead of retried, hangs", "reply, fails", "slow, hangs", "report on slow, hangs, fails"),
-    *("report on ahead of failed, hangs, fails", "report on quick, fails"),
+    *("report on ahead of failed, hangs, fails", "report on quick, fails", "count, fails"),
 ]
 """The steps that were cut short, or had yet to run."""
 REPLIES = [
@@ -57,6 +58,8 @@ def test_the_fixtures_of_format_2_have_a_value_in_every_column_and_a_call_in_eve
     hints = typing.get_type_hints(next(it for it in SCHEMA.tables if it.name == "calls").row_type)
     for column in "kind", "status":
         assert values[f"calls.{column}"] == set(typing.get_args(hints[column]))
+    assert min(values["calls.calls_begun"]) < 0 == min(values["calls.position"])
+    assert [-1] in [json.loads(it)[2] for it in values["calls.state"]]
     assert values["erasures.stage"] == {"rows", "files"}
     assert {"settled", "sweep"} < values["debts.kind"]
 
@@ -125,6 +128,7 @@ async def check_turns(hub):
         ("flooded", "1", ["search, floods"]),
         ("parent", "failed", [None, "by hand", "quick"]),
         ("parent", "aborted", [None, "slow, hangs"]),
+        ("adder", "1", [["kept"], None, ["kept", "the retry's", "count, fails"]]),
     ]:
         assert await results_of(hub.session(agent, id)) == results, (agent, id)
     assert (await settlement(hub, "holder", "1")).outcome == "aborted"
@@ -137,6 +141,7 @@ async def test_a_coordinator_finishes_all_its_work_and_repeats_no_step(database,
     async with additions.open(database, Later()) as hub:
         await finish_schedules(hub)
         await finish_waits(hub)
+        await hub.retry((await hub.session("adder", "1").history(kinds=["input"]))[-1].submission_id)
         await trio.sleep(HOUR - 2 * LATER_SECONDS - 60)
         assert "second" not in additions.effects  # The rate's window is still full.
         await trio.sleep(2 * LATER_SECONDS)
