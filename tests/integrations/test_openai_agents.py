@@ -41,6 +41,7 @@ import coordinator
 from coordinator import InvalidInput, Limits, Message, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations.openai_agents import as_agent, run
+from coordinator.integrations.openai_agents.models import ResponseCutShort
 from coordinator.testing import run_turn
 from coordinator_sim import Faults, sweep
 
@@ -295,7 +296,7 @@ async def test_what_the_provider_refuses_does_not_fail_later_turns(shop, refusal
     [
         ([408], APIStatusError),
         ([503, 408], APIStatusError),
-        (["cut"], agents.ModelBehaviorError),
+        (["cut"], ResponseCutShort),
         ([Failure("nested", "server_error")], APIError),
         ([Failure("flat", "server_error")], agents.ModelBehaviorError),
         ([Failure("response", "server_error")], agents.ModelBehaviorError),
@@ -310,10 +311,15 @@ async def test_an_outage_keeps_its_class_and_leaves_a_tools_result_in_the_memory
             return await run(turn, shop.agent(model_settings=settings))
         except StepFailed as failure:
             await turn.ask("what now", None)
-            return failure.matches(kind)
+            return [
+                failure.type,
+                failure.matches(kind),
+                failure.matches((APIError, agents.ModelBehaviorError)),
+            ]
 
     agent = coordinator.Agent("support", handler)
-    assert (await shop.restarted(agent, [call("look_up", order=1)], *failures)).result is True
+    settlement = await shop.restarted(agent, [call("look_up", order=1)], *failures)
+    assert settlement.result == [kind.__name__, True, True]
     async with shop.open(agent) as (_, alice):
         await result_of(alice, "well?")
     assert (shop.results, len(shop.bodies)) == (["look_up 1 is done"], 2 + len(failures))

@@ -10,7 +10,7 @@ import httpx
 import pytest
 import trio
 
-from coordinator import Delta, InvalidInput, Message, Rate, Route, Sink, StepFailed
+from coordinator import Agent, Delta, InvalidInput, Message, Rate, Route, Sink, StepFailed
 from coordinator.aio import open_coordinator
 from coordinator.integrations._inner import pause_for
 from coordinator.testing import run_turn
@@ -177,18 +177,44 @@ async def test_a_signal_does_not_pass_for_the_users_own_words(open_bot):
 
 
 @on_asyncio
-async def test_a_providers_error_fails_the_turn_and_only_a_refused_message_is_forgotten(open_bot):
+async def test_a_providers_error_fails_the_turn_and_only_a_refused_message_is_forgotten(
+    open_bot, durable_database
+):
     outages = [402, 408, 409, 503, "with code server_error", "with code 502", "with type overloaded_error"]
     refusals = [400, 413, 415, 422, "with code context_length_exceeded", "with code invalid_image"]
     refusals += ["with code 400", "with type invalid_request_error"]
-    remembered = []
-    async with open_bot() as (hub, _):
+    async with open_bot(database=durable_database) as (hub, _):
         for failure in outages + refusals:
             session = hub.session("support", str(failure))
-            assert "the model is unwell" in (await session.prompt(f"fail {failure}")).error.message
-            if "fail" in await result_of(session, "well?"):
-                remembered.append(failure)
-    assert remembered == outages
+            settlement = await session.prompt(f"fail {failure}")
+            assert settlement.outcome == "failed" and "the model is unwell" in settlement.error.message
+            kept = f"fail {failure} / " if failure in outages else ""
+            assert await result_of(session, "well?") == f"heard: {kept}well?; results: ", failure
+
+
+@pytest.mark.parametrize(("rate", "seeds"), [(None, range(6)), ("model", range(6, 12))])
+def test_no_simulated_crash_turns_an_outage_into_a_refusal_or_the_reverse(framework, rate, seeds):
+    def agents():
+        bot = bots.make(framework, Provider().client_without_sockets(), None, rate=rate)
+
+        async def handler(turn):
+            try:
+                return await bot.handler(turn)
+            except Exception:
+                for _ in range(10):  # A crash here replays the failure from its record.
+                    await turn.sleep("linger", 1)
+                raise
+
+        return [Agent("support", handler, max_attempts=100)]
+
+    async def scenario(world):
+        for status in 408, 413, 402, 422:
+            assert (await world.hub.session("support", "alice").prompt(f"fail {status}")).outcome == "failed"
+        result = await result_of(world.hub.session("support", "alice"), "well?")
+        assert result == "heard: fail 408 / fail 402 / well?; results: "
+
+    rates = [Rate("model", 1, per=2)]
+    assert sweep(scenario, agents=agents, handlers="asyncio", rates=rates, seeds=seeds).crashes > 0
 
 
 @pytest.mark.parametrize("error", [TimeoutError(), httpx.ConnectError("no route")], ids=repr)
