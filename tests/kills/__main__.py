@@ -12,9 +12,11 @@ from pathlib import Path
 import click
 
 from ..postgres_server import find_binaries, run_server
+from . import frameworks, stories
 from .rounds import play_round
-from .stories import FEATURES
 from .witness import ACROSS_A_KILL, CIRCUMSTANCES, Violation
+
+FEATURES = stories.FEATURES + frameworks.FEATURES
 
 KILLS_IN_A_ROUND = 20
 """Each round has a new database, so that checking it after a kill stays quick."""

@@ -12,8 +12,10 @@ import attrs
 import coordinator.aio
 from coordinator import Sink, StepFailed, Unavailable
 
+from . import frameworks
 from .stories import AT_LEAST_ONCE, AT_MOST_ONCE, RATES, STORIES
 
+STORIES_ON = {"trio": STORIES, "asyncio": STORIES + frameworks.STORIES}
 _OPENERS = {"trio": coordinator.open_coordinator, "asyncio": coordinator.aio.open_coordinator}
 
 
@@ -53,7 +55,7 @@ async def _serve(report, database, loop, unfinished, is_last):
 
     agents = [
         attrs.evolve(agent, handler=partial(attempt, agent.handler), max_attempts=1000)
-        for kind in STORIES
+        for kind in STORIES_ON[loop]
         for agent in kind.agents(report)
     ]
     sinks = [Sink(AT_LEAST_ONCE, deliver), Sink(AT_MOST_ONCE, deliver, at_most_once=True)]
@@ -66,7 +68,7 @@ async def _serve(report, database, loop, unfinished, is_last):
     ) as hub:
         report(None, "open", loop)
         async with anyio.create_task_group() as clients:
-            for kind in STORIES:
+            for kind in STORIES_ON[loop]:
                 first, learned = unfinished.get(kind.__name__, (0, {}))
                 end = first + 2 if is_last else math.inf
                 clients.start_soon(_play_in_turn, kind, report, hub, first, end, learned)

@@ -1,4 +1,4 @@
-"""One database: daemons that are killed, one that finishes their work, and then the audit."""
+"""One database: daemons that are killed, two that finish their work, and then the audit."""
 
 import json
 import multiprocessing
@@ -14,7 +14,6 @@ from coordinator_storage import open_store
 
 from ..postgres_server import execute
 from . import daemon
-from .stories import STORIES
 from .witness import Violation, Witness, require
 
 _MOST_EVENTS = 800
@@ -22,7 +21,7 @@ _SILENCE_SECONDS, _FINISHING_SECONDS = 60, 180
 
 # A fork of a process that has done the imports starts in milliseconds, and has no other state.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload([daemon.__name__, "psycopg"])
+_processes.set_forkserver_preload([f"{__package__}.preload"])
 
 
 def play_round(database, folder, kills, source, plant=None):
@@ -35,26 +34,27 @@ def play_round(database, folder, kills, source, plant=None):
             events = 1 if is_early else source.randint(2, _MOST_EVENTS)
             # A kill right after a report is the likeliest to take back what was reported.
             delay = source.uniform(0, 0.03) if is_early or source.random() < 0.5 else 0
-            _run_daemon(database, witness, plant, (events, delay))
+            _run_daemon(database, witness, plant, ("trio", "asyncio")[witness.boot % 2], (events, delay))
             # A reader recovers SQLite's log, and as a rule that should be left to the next daemon.
             if source.random() < 0.4:
                 trio.run(_check, database, witness)
             witness.check_erasures(_contents(database))
-        _run_daemon(database, witness, plant, None)
+        for loop in "asyncio", "trio":  # Only the first can finish the frameworks' turns.
+            _run_daemon(database, witness, plant, loop, None)
     witness.check_erasures(_contents(database))
     witness.check_histories(trio.run(_read_histories, database, witness.kept_sessions()))
     command = [Path(sys.executable).with_name("coordinator"), "check", database, "--full"]
     checked = subprocess.run(command, capture_output=True, text=True, check=False)
     require(checked.returncode == 0, "check", checked.stdout + checked.stderr)
     witness.counts["checks"] += 1
-    witness.judge(STORIES)
+    witness.judge(daemon.STORIES_ON["asyncio"])
     return witness.counts
 
 
-def _run_daemon(database, witness, plant, kill_at):
+def _run_daemon(database, witness, plant, loop, kill_at):
     """Kill it after so many events and then so many seconds, or with `None` let it finish all its work."""
     ours, theirs = _processes.Pipe(duplex=False)
-    loop, is_last = ("trio", "asyncio")[witness.boot % 2], kill_at is None
+    is_last = kill_at is None
     process = _processes.Process(
         target=daemon.main, args=(theirs, database, loop, witness.begin_boot(), is_last, plant)
     )

@@ -7,9 +7,8 @@ import pytest
 
 from coordinator.handlers.recorder import Recorder
 
-from .__main__ import COVERAGE_KILLS, never_exercised
+from .__main__ import COVERAGE_KILLS, FEATURES, never_exercised
 from .rounds import play_round
-from .stories import FEATURES
 from .witness import Violation
 
 
